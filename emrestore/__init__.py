@@ -1,0 +1,42 @@
+"""Restoration of electron-microscopy images. The public API loads on first use."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from emrestore.commands.api import denoise, simulate, train
+    from emrestore.commands.arrays import denoise_arrays, load_model, save_model, train_arrays
+    from emrestore.contract.errors import UserError
+
+__version__ = "0.1.0"
+__all__ = [
+    "UserError",
+    "denoise",
+    "denoise_arrays",
+    "load_model",
+    "save_model",
+    "simulate",
+    "train",
+    "train_arrays",
+]
+
+_HOMES = {
+    "emrestore.contract.errors": ("UserError",),
+    "emrestore.commands.api": ("denoise", "simulate", "train"),
+    "emrestore.commands.arrays": ("denoise_arrays", "load_model", "save_model", "train_arrays"),
+    # Scipion's installer takes a distribution's alphabetically first package for its plugin.
+    "emrestore_plugin": ("Plugin",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(module), name)
+    raise AttributeError(f"module 'emrestore' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,40 @@
+"""The commands as Python functions, on paths. Keywords are the command line's options."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from emrestore.commands import run_command
+from emrestore.contract.errors import UserError
+from emrestore.contract.jobs import Outcome
+from emrestore.contract.options import COMMANDS
+
+PathLike = str | os.PathLike[str]
+Paths = PathLike | Sequence[PathLike]
+
+
+def denoise(even: Paths, odd: Paths, output: PathLike | None = None, **options: Any) -> Outcome:
+    """Train on half tomograms, unless `model` is given, and denoise them.
+
+    Raises `UserError` if any tomogram failed, once the others are done.
+    """
+    return _call("denoise", even=even, odd=odd, output=output, **options)
+
+
+def train(even: Paths, odd: Paths, output: PathLike | None = None, **options: Any) -> Outcome:
+    """Train a model on half tomograms, or fine-tune `model`."""
+    return _call("train", even=even, odd=odd, output=output, **options)
+
+
+def simulate(output: PathLike, **options: Any) -> Outcome:
+    """Simulate a cell, and write its even, odd and noise-free tomograms into a folder."""
+    return _call("simulate", output=output, **options)
+
+
+def _call(command: str, **options: Any) -> Outcome:
+    if hasattr(options.get("even"), "__array__"):
+        raise UserError(f"emrestore.{command} takes paths. For arrays, call {command}_arrays.")
+    outcome = run_command(command, COMMANDS[command].from_mapping(options))
+    if outcome.problems:
+        raise UserError("\n".join(outcome.problems))
+    return outcome

@@ -1,0 +1,114 @@
+"""Training and denoising from Python, on `(z, y, x)` arrays."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from emrestore.commands import inputs
+from emrestore.commands.restoring import prepare
+from emrestore.commands.session import train_model
+from emrestore.contract.errors import UserError
+from emrestore.contract.options import (
+    CheckOptions,
+    DeviceOptions,
+    PredictionOptions,
+    TrainingOptions,
+)
+from emrestore.io.models import write_model
+from emrestore.learning.model import Model
+
+Array = NDArray[Any]
+ModelSource = Model | str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class _ArrayOptions(PredictionOptions, CheckOptions, DeviceOptions, TrainingOptions):
+    """The options that do not concern files."""
+
+
+@dataclass(frozen=True)
+class Denoised:
+    """A denoised volume, the model that made it, and the figures of a result record."""
+
+    volume: NDArray[np.float32]
+    model: Model
+    figures: dict[str, Any]
+
+
+def train_arrays(
+    even: Array | Sequence[Array],
+    odd: Array | Sequence[Array],
+    *,
+    mask: Array | Sequence[Array | None] | None = None,
+    model: ModelSource | None = None,
+    **options: Any,
+) -> Model:
+    """Train on one pair of halves or on lists of them, from scratch or from `model`."""
+    settings = _ArrayOptions.from_mapping(options)
+    evens, odds, masks = (x if isinstance(x, list | tuple) else [x] for x in (even, odd, mask))
+    if mask is None:
+        masks = [None] * len(evens)
+    if not 0 < len(evens) == len(odds) == len(masks):
+        raise UserError(
+            f"There are {len(evens)} even halves, {len(odds)} odd and {len(masks)} masks."
+        )
+    halves = [
+        _halves(arrays, f"[{index}]" * (len(evens) > 1), settings)
+        for index, arrays in enumerate(zip(evens, odds, masks, strict=True))
+    ]
+    return train_model(halves, settings, None if model is None else load_model(model), None)[0]
+
+
+def denoise_arrays(
+    even: Array,
+    odd: Array,
+    *,
+    mask: Array | None = None,
+    model: ModelSource | None = None,
+    fine_tune: bool = False,
+    **options: Any,
+) -> Denoised:
+    """Train on two halves, unless `model` is given and `fine_tune` is not, and denoise them."""
+    settings = _ArrayOptions.from_mapping(options)
+    halves = _halves((even, odd, None), "", settings)
+    if model is None or fine_tune:
+        model = train_arrays(halves.even, halves.odd, mask=mask, model=model, **options)  # type: ignore[arg-type]
+    model = load_model(model)
+    predictor, figures = prepare(halves, model, settings)
+    volume = np.empty(halves.shape, np.float32)
+    for box, values in predictor.restore():
+        volume[box] = values
+    return Denoised(volume, model, figures)
+
+
+def load_model(source: ModelSource) -> Model:
+    """Read our `.safetensors` or cryoCARE's `.tar.gz`."""
+    return source if isinstance(source, Model) else inputs.load_model(Path(source))
+
+
+def save_model(model: Model, path: str | os.PathLike[str], overwrite: bool = False) -> None:
+    """Write a model as `.safetensors`."""
+    if Path(path).suffix != ".safetensors":
+        raise UserError(f"A model's file name ends in .safetensors, which {path} does not.")
+    if os.path.lexists(path) and not overwrite:
+        raise UserError(f"{path} exists. Pass overwrite=True to replace it.")
+    write_model(Path(path), model)
+
+
+def _halves(arrays: Sequence[Any], suffix: str, options: CheckOptions) -> inputs.Halves:
+    names = (f"even{suffix}", f"odd{suffix}", f"mask{suffix}")
+    even, odd = np.asarray(arrays[0]), np.asarray(arrays[1])
+    mask = None if arrays[2] is None else np.asarray(arrays[2])
+    for array, name in zip((even, odd, mask), names, strict=True):
+        if array is not None and (
+            array.ndim != 3 or not array.size or array.dtype.kind not in "biuf"
+        ):
+            raise UserError(
+                f"{name} must be a real (z, y, x) array, not {array.dtype} of shape {array.shape}."
+            )
+    return inputs.Halves(even, odd, mask, names, options.voxel_size_angstrom)

@@ -1,0 +1,34 @@
+"""`emrestore demo`."""
+
+from emrestore.commands import denoise, simulate
+from emrestore.commands.progress import tell
+from emrestore.contract.jobs import Outcome
+from emrestore.contract.options import DemoOptions, DenoiseOptions, SimulateOptions
+from emrestore.io.mrc import MrcVolume, read_array
+
+
+def run(options: DemoOptions, outcome: Outcome) -> None:
+    """Simulate a pair, denoise it, and score the result against the truth."""
+    from emrestore.quality.snr import true_snr_db
+
+    folder, overwrite = options.destination, options.overwrite
+    simulate.run(SimulateOptions(output=folder, overwrite=overwrite), outcome)
+    if outcome.problems:
+        return
+    denoising = DenoiseOptions(
+        even=(folder / "scene_even.mrc",),
+        odd=(folder / "scene_odd.mrc",),
+        output=folder,
+        overwrite=overwrite,
+        device=options.device,
+        train_seconds=options.train_seconds,
+    )
+    denoise.run(denoising, outcome)
+    if outcome.problems:
+        return
+    scene, result = outcome.items
+    volumes = (MrcVolume(folder / f"scene_{role}.mrc") for role in ("denoised", "truth"))
+    before, after = scene.figures["true_snr_db"], true_snr_db(*map(read_array, volumes))
+    tell(f"Against the truth: {before:.1f} dB before, {after:.1f} dB after.")
+    tell(f"Gain: {after - before:.1f} dB")
+    tell(f"Picture: {result.outputs['report']}")

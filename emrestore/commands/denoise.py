@@ -1,0 +1,116 @@
+"""`emrestore denoise`."""
+
+import math
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from emrestore import __version__
+from emrestore.commands.batch import Item, fingerprint, identities
+from emrestore.commands.inputs import load_model, model_digest, open_halves
+from emrestore.commands.progress import Meter, log
+from emrestore.commands.train import Training, input_files
+from emrestore.contract.errors import Problems, UserError
+from emrestore.contract.jobs import Outcome
+from emrestore.contract.options import DenoiseOptions, TrainingOptions
+from emrestore.contract.plots import snr_text
+from emrestore.contract.volumes import box_shape
+from emrestore.io.atomic import write_bytes
+from emrestore.io.mrc import MrcVolume, write_like
+from emrestore.io.pairing import PairPaths, pair_halves
+
+if TYPE_CHECKING:
+    from emrestore.learning.model import Model
+    from emrestore.learning.prediction import Predictor
+
+_RESULT_SUFFIXES = (".mrc", ".rec", ".map")
+
+
+def run(options: DenoiseOptions, outcome: Outcome) -> None:
+    """Train unless there is a model to apply, then denoise each pair."""
+    pairs = pair_halves(options.even, options.odd, options.mask)
+    results = _result_paths(pairs, options.destination)
+    problems = Problems()
+    model_path, training = options.model, None
+    if model_path is None or options.fine_tune:
+        prefix = f"{results[0].stem}_" if results[0] == options.destination else ""
+        training = Training.in_folder(pairs, options, results[0].parent, prefix)
+        training.check(problems)
+        model_path = training.model_path
+    elif options.mask or options.only(TrainingOptions) != TrainingOptions(seed=options.seed):
+        log.warning(
+            "Masks and training options are not used with --model. Add --fine-tune to train."
+        )
+
+    digest = None if training and not training.item.finished() else model_digest(model_path)
+    inputs = identities(input_files(pairs, options))
+    for item in _items(pairs, results, digest):
+        item.check_place(inputs, options.overwrite, problems)
+    if problems.messages and training and model_path.exists() and digest is None:
+        problems.add(f"To keep that model and its results, add --model {model_path}")
+    problems.raise_any()
+
+    if training:
+        outcome.model = training.run()
+    denoiser = _Denoiser(model_path, options)
+    for pair, item in zip(pairs, _items(pairs, results, model_digest(model_path)), strict=True):
+        outcome.items.append(item.run(partial(denoiser.denoise, pair, item)))
+
+
+def _result_paths(pairs: Sequence[PairPaths], output: Path) -> list[Path]:
+    if output.suffix.lower() not in _RESULT_SUFFIXES:
+        return [output / f"{pair.name}_denoised.mrc" for pair in pairs]
+    if len(pairs) > 1:
+        raise UserError(
+            f"--output {output} is one file, but there are {len(pairs)} pairs. Give a folder."
+        )
+    return [output]
+
+
+def _items(pairs: Sequence[PairPaths], results: Sequence[Path], model: str | None) -> list[Item]:
+    return [
+        Item(
+            pair.name,
+            result.with_suffix(".result.json"),
+            {"result": result, "report": result.with_suffix(".report.png")},
+            {"halves": fingerprint([pair.even, pair.odd]), "model": model},
+        )
+        for pair, result in zip(pairs, results, strict=True)
+    ]
+
+
+class _Denoiser:
+    """Applies one model to pair after pair. torch is loaded only for a pair that needs it."""
+
+    def __init__(self, model_path: Path, options: DenoiseOptions) -> None:
+        self._model_path, self._options = model_path, options
+
+    @cached_property
+    def _model(self) -> "Model":
+        return load_model(self._model_path)
+
+    def denoise(self, paths: PairPaths, item: Item) -> dict[str, Any]:
+        """Write one result and its report, and give its figures."""
+        halves = open_halves(PairPaths(paths.name, paths.even, paths.odd), self._options)
+        from emrestore.commands.restoring import prepare
+        from emrestore.quality.report import report_png
+
+        model, result = self._model, item.outputs["result"]
+        predictor, figures = prepare(halves, model, self._options)
+        with Meter(f"Denoising {paths.name} on {figures['device']}") as meter:
+            label = f"emrestore {__version__}: denoised. Not for subtomogram averaging."
+            write_like(result, _metered(predictor, meter), MrcVolume(paths.even), label)
+        both = halves.even, halves.odd
+        png = report_png(paths.name, both, MrcVolume(result), figures, model.info.curve)
+        write_bytes(item.outputs["report"], png)
+        log.info("Wrote %s, on %s. %s.", result, figures["device"], snr_text(figures))
+        return figures
+
+
+def _metered(predictor: "Predictor", meter: Meter) -> Iterator[Any]:
+    done = 0
+    for box, values in predictor.restore():
+        yield box, values
+        done += math.prod(box_shape(box))
+        meter.update(done / math.prod(predictor.pair.shape))

@@ -1,0 +1,129 @@
+"""Opening halves and models, with the checks that need only headers."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from emrestore.contract.errors import Problems, UserError
+from emrestore.contract.options import CheckOptions
+from emrestore.contract.volumes import Shape, Volume, describe
+from emrestore.io.mrc import MrcVolume
+from emrestore.io.mrc_header import unreadable
+from emrestore.io.pairing import PairPaths
+
+if TYPE_CHECKING:
+    from emrestore.learning.model import Model
+    from emrestore.learning.pairs import HalfPair
+
+_VOXEL_SIZE_TOLERANCE = 1.15
+
+
+@dataclass(frozen=True)
+class Halves:
+    """Two halves and perhaps a mask, of one shape, whose voxels have not been looked at yet."""
+
+    even: Volume
+    odd: Volume
+    mask: Volume | None
+    #: What messages call the three.
+    names: tuple[str, str, str]
+    voxel_size_angstrom: float | None
+
+    def __post_init__(self) -> None:
+        problems = Problems()
+        others = {
+            1: (self.odd, "Reconstruct both halves with the same settings."),
+            2: (self.mask, "A mask must have its tomogram's shape."),
+        }
+        for index, (other, way_out) in others.items():
+            if other is not None and other.shape != self.shape:
+                problems.add(
+                    f"{self.names[0]} is {describe(self.shape)} but {self.names[index]} is "
+                    f"{describe(other.shape)}. {way_out}"
+                )
+        problems.raise_any()
+
+    @property
+    def shape(self) -> Shape:
+        """The size as `(z, y, x)`."""
+        return self.even.shape
+
+    def survey(self, options: CheckOptions) -> "HalfPair":
+        """Read every voxel once, to check and measure the halves."""
+        from emrestore.learning.survey import Names, survey
+
+        return survey(self.even, self.odd, self.mask, Names(*self.names), options.trust_halves)
+
+
+def open_halves(paths: PairPaths, options: CheckOptions) -> Halves:
+    """Open a pair's files, and check their headers."""
+    problems, volumes = Problems(), []
+    for path in paths.files:
+        with problems.gather():
+            volumes.append(MrcVolume(path))
+    problems.raise_any()
+    even, odd, *mask = volumes
+    if paths.even.samefile(paths.odd):
+        raise UserError(
+            f"{paths.even} and {paths.odd} are the same file, so they hold the same data. "
+            "Give the even half and the odd half."
+        )
+    sizes = [size for half in (even, odd) if (size := half.header.voxel_size_angstrom)]
+    size = options.voxel_size_angstrom or next(iter(sizes), None)
+    names = str(paths.even), str(paths.odd), str(paths.mask)
+    halves = Halves(even, odd, next(iter(mask), None), names, size)
+    if sizes and max(sizes) > 1.01 * min(sizes) and not options.voxel_size_angstrom:
+        raise UserError(
+            f"{paths.even} has a voxel size of {sizes[0]:g} Å but {paths.odd} has {sizes[1]:g} Å. "
+            "Reconstruct both halves with the same settings, or give --voxel-size-angstrom."
+        )
+    return halves
+
+
+def check_voxel_sizes(sizes: Mapping[str, float | None], options: CheckOptions) -> None:
+    """Refuse tomograms and models, by name, whose known voxel sizes clearly differ."""
+    known = sorted((size, name) for name, size in sizes.items() if size)
+    if not known or options.allow_other_voxel_size:
+        return
+    (least, finest), (greatest, coarsest) = known[0], known[-1]
+    if greatest > _VOXEL_SIZE_TOLERANCE * least:
+        raise UserError(
+            f"{finest} has a voxel size of {least:g} Å but {coarsest} has {greatest:g} Å. "
+            "Train a model for each voxel size, or insist with --allow-other-voxel-size."
+        )
+
+
+def model_digest(path: Path) -> str:
+    """Identify a model by its content, so that a copy of it counts as the same model."""
+    digest = hashlib.sha256()
+    try:
+        with path.open("rb") as file:
+            while chunk := file.read(2**20):
+                digest.update(chunk)
+    except OSError as error:
+        raise unreadable(path, error) from error
+    return digest.hexdigest()
+
+
+def load_model(path: Path) -> "Model":
+    """Read one of our models, or one of cryoCARE's."""
+    import torch
+
+    from emrestore.io import models
+    from emrestore.learning.model import Model, ModelInfo
+
+    if not path.name.lower().endswith((".tar.gz", ".tgz", ".tar")):
+        return models.read_model(path)
+    from emrestore.bindings import cryocare
+
+    theirs = cryocare.read_model(path)
+    sizes = {"depth": theirs.depth, "channels": theirs.channels, "kernel": theirs.kernel}
+    info = ModelInfo(
+        {"name": "unet", **sizes}, normalisation={"mean": theirs.mean, "std": theirs.std}
+    )
+    try:
+        return Model.from_weights(info, {k: torch.tensor(v) for k, v in theirs.weights.items()})
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{path} cannot be used as a model: {error}.") from error

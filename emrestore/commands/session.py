@@ -1,0 +1,161 @@
+"""A training session: the survey, the steps, the progress log and checkpoints."""
+
+import contextlib
+import json
+import signal
+import statistics
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from emrestore import __version__
+from emrestore.commands.inputs import Halves, check_voxel_sizes
+from emrestore.commands.progress import Meter, log
+from emrestore.commands.restoring import snr_figures
+from emrestore.contract.errors import Problems
+from emrestore.contract.jobs import to_json
+from emrestore.contract.options import CheckOptions, DeviceOptions, Options, TrainingOptions
+from emrestore.contract.plots import snr_text
+from emrestore.io.atomic import write_bytes
+from emrestore.io.models import read_tensors, write_tensors
+from emrestore.learning.devices import choose_device, describe_device
+from emrestore.learning.methods.cryocare import choose_method
+from emrestore.learning.model import Model
+from emrestore.learning.pairs import HalfPair
+from emrestore.learning.prediction import Predictor
+from emrestore.learning.training import Point, Trainer
+
+_FIRST_CHECKPOINT_SECONDS, _CHECKPOINT_SECONDS = 2.0, 10.0
+_TOMOGRAMS_FOR_SNR = 4
+
+
+@dataclass(frozen=True)
+class SessionFiles:
+    """Where a session logs and checkpoints. Only a run with equal `sources` resumes from it."""
+
+    log: Path
+    checkpoint: Path
+    sources: dict[str, Any]
+
+    def resume(self, trainer: Trainer) -> None:
+        """Take up the checkpoint if it is this run's, and cut the log back to it."""
+        if self.checkpoint.exists():
+            tensors, header = read_tensors(self.checkpoint)
+            if header.get("run") == self._identity(trainer):
+                trainer.resume(tensors, header)
+                log.info("Resuming from step %d.", trainer.step)
+            else:
+                log.info("%s is from other inputs or options. Starting afresh.", self.checkpoint)
+        write_bytes(self.log, "".join(map(_log_line, trainer.curve)).encode())
+
+    def save(self, trainer: Trainer) -> None:
+        """Write a checkpoint."""
+        tensors, values = trainer.state()
+        write_tensors(self.checkpoint, tensors, values | {"run": self._identity(trainer)})
+
+    def append(self, point: Point) -> None:
+        """Add a point of the loss curve to the log."""
+        with self.log.open("a") as file:
+            file.write(_log_line(point))
+
+    def _identity(self, trainer: Trainer) -> str:
+        return to_json([self.sources, trainer.device.type, __version__])
+
+
+def _log_line(point: Point) -> str:
+    return json.dumps(point._asdict()) + "\n"
+
+
+def train_model(
+    inputs: Sequence[Halves], options: Options, start: Model | None, files: SessionFiles | None
+) -> tuple[Model, dict[str, Any]]:
+    """Survey the halves and train. Gives the model, and the figures for its record."""
+    device, checks = choose_device(options.only(DeviceOptions).device), options.only(CheckOptions)
+    sizes = {halves.names[0]: halves.voxel_size_angstrom for halves in inputs}
+    start_size = start.info.voxel_size_angstrom if start else None
+    check_voxel_sizes(sizes | {"the model": start_size}, checks)
+    pairs = _survey_all(inputs, checks)
+
+    method = choose_method(pairs, options.only(TrainingOptions), device, start)
+    trainer = Trainer(method, method.budget(), device)
+    log.info(
+        "Training the %s preset on %s, with %d tomogram%s.",
+        *(method.options.preset, describe_device(device), len(pairs), "s" * (len(pairs) > 1)),
+    )
+    _run(trainer, files)
+    known = [size for size in sizes.values() if size]
+    model = method.model(trainer.curve, statistics.median(known) if known else start_size)
+
+    sample = pairs[:: -(-len(pairs) // _TOMOGRAMS_FOR_SNR)]
+    figures = describe_model(model) | {
+        "device": describe_device(device),
+        "steps": trainer.step,
+        "train_seconds": round(trainer.seconds, 2),
+        "tomograms": len(pairs),
+    }
+    figures |= snr_figures([Predictor(model, pair, device, None) for pair in sample])
+    log.info("Trained %d steps in %.0f s. %s.", trainer.step, trainer.seconds, snr_text(figures))
+    return model, figures
+
+
+def _survey_all(inputs: Sequence[Halves], checks: CheckOptions) -> list[HalfPair]:
+    problems, pairs = Problems(), []
+    with Meter("Checking the halves") as meter:
+        for index, halves in enumerate(inputs):
+            with problems.gather():
+                pairs.append(halves.survey(checks))
+            meter.update((index + 1) / len(inputs))
+    problems.raise_any()
+    return pairs
+
+
+def _run(trainer: Trainer, files: SessionFiles | None) -> None:
+    if files:
+        files.resume(trainer)
+    checkpoint_due = time.monotonic() + _FIRST_CHECKPOINT_SECONDS
+    with Meter(f"Training on {trainer.device}") as meter, _held_signals() as signalled:
+        for progress in trainer.run():
+            meter.update(progress.fraction, f"step {progress.step}", progress.seconds_left)
+            if files and progress.point:
+                files.append(progress.point)
+            if files and (signalled or time.monotonic() > checkpoint_due):
+                files.save(trainer)
+                checkpoint_due = time.monotonic() + _CHECKPOINT_SECONDS
+            if signalled:
+                raise KeyboardInterrupt
+
+
+@contextlib.contextmanager
+def _held_signals() -> Iterator[list[int]]:
+    """Hold back a first SIGINT or SIGTERM until the block ends, so that it can checkpoint."""
+    signalled: list[int] = []
+    numbers = (signal.SIGINT, signal.SIGTERM)
+    is_main = threading.current_thread() is threading.main_thread()
+    handlers = {
+        n: signal.getsignal(n) for n in numbers if is_main and signal.getsignal(n) != signal.SIG_IGN
+    }
+
+    def restore() -> None:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+    def hold(number: int, _frame: object) -> None:
+        signalled.append(number)
+        restore()
+
+    for number in handlers:
+        signal.signal(number, hold)
+    try:
+        yield signalled
+    finally:
+        restore()
+        if signalled:
+            signal.raise_signal(signalled[0])
+
+
+def describe_model(model: Model) -> dict[str, Any]:
+    """Give a model's header and size, for a record."""
+    return asdict(model.info) | {"parameters": sum(p.numel() for p in model.network.parameters())}

@@ -1,0 +1,66 @@
+"""Plots and wording that the engine's report and Scipion's viewers share.
+
+They take the figures of a result record, and draw on matplotlib axes that the caller made.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Mapping, Sequence
+
+BEFORE_COLOUR, AFTER_COLOUR = "#777777", "#0072b2"
+
+
+def decibels_text(estimate: Mapping[str, float]) -> str:
+    """Write an estimate with its standard error."""
+    return f"{estimate['db']:.1f} ± {estimate['standard_error']:.1f} dB"
+
+
+def snr_text(figures: Mapping[str, Any]) -> str:
+    """Say what the SNR was before and after, or why there is no figure."""
+    snr = figures.get("snr")
+    if not snr:
+        return f"No SNR figure: {figures.get('no_snr_because', 'it was not measured')}"
+    before, after, gain = (decibels_text(snr[name]) for name in ("before", "after", "gain"))
+    return f"SNR {before} before, {after} after (gain {gain})"
+
+
+def plot_curve(axes: Any, curve: Sequence[Sequence[Any]]) -> None:
+    """Plot rows of step, training loss and validation loss."""
+    axes.set_title("Training")
+    if not curve:
+        _say(axes, "No loss curve")
+        return
+    steps, training, validation = zip(*curve)
+    axes.plot(steps, training, ".-", color=BEFORE_COLOUR, label="training")
+    if validation[0] is not None:
+        axes.plot(steps, validation, ".-", color=AFTER_COLOUR, label="held out")
+    axes.set(xlabel="Step", ylabel="Loss")
+    axes.legend(frameon=False)
+
+
+def plot_shells(axes: Any, figures: Mapping[str, Any]) -> None:
+    """Plot the SNR in each shell where it could be measured, with its standard error."""
+    axes.set_title("SNR per shell, on held-out voxels")
+    if not figures.get("snr"):
+        _say(axes, "No SNR figure")
+        return
+    size = figures.get("voxel_size_angstrom")
+    for name, colour in (("before", BEFORE_COLOUR), ("after", AFTER_COLOUR)):
+        shells = [shell for shell in figures["snr"]["shells"] if shell[name]]
+        axes.errorbar(
+            [shell["cycles_per_voxel"] / (size or 1) for shell in shells],
+            [shell[name]["db"] for shell in shells],
+            [shell[name]["standard_error"] for shell in shells],
+            color=colour,
+            marker=".",
+            label=name,
+        )
+    axes.axhline(0, color="black", linewidth=0.5)
+    unit = "1/Å" if size else "cycles a voxel"
+    axes.set(xlabel=f"Frequency ({unit})", ylabel="SNR (dB)", xlim=(0, 0.5 / (size or 1)))
+    axes.legend(frameon=False)
+
+
+def _say(axes: Any, text: str) -> None:
+    axes.text(0.5, 0.5, text, ha="center", va="center", transform=axes.transAxes)
+    axes.set(xticks=[], yticks=[])

@@ -1,0 +1,1 @@
+"""Files: volumes, models, pairing by name, and atomic writing."""

@@ -1,0 +1,1 @@
+"""Networks, the methods that train them, and the one trainer and tiler."""

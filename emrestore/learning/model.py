@@ -1,0 +1,85 @@
+"""A trained network, with all that is needed to apply it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from emrestore.learning.networks.base import Network
+from emrestore.learning.networks.subvoxel import SubvoxelNet
+from emrestore.learning.networks.unet import UNet
+
+_NETWORKS: dict[str, type[Network]] = {"subvoxel": SubvoxelNet, "unet": UNet}
+_ARCHITECTURE_LIMITS = {
+    "channels": 1024,
+    "coarse_channels": 1024,
+    "blocks": 32,
+    "depth": 6,
+    "kernel": 9,
+}
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """The header of a model file."""
+
+    #: The network's `name`, and its constructor's arguments.
+    architecture: dict[str, Any]
+    method: Literal["cryocare"] = "cryocare"
+    #: `mean`: one pass over the mean of the halves. `halves`: the mean of a pass over each.
+    applied_to: Literal["mean", "halves"] = "halves"
+    #: A fixed `mean` and `std`, as cryoCARE's own models have. None standardises each tomogram.
+    normalisation: dict[str, float] | None = None
+    voxel_size_angstrom: float | None = None
+    #: The training options that were in force. Empty for a model that cryoCARE trained.
+    options: dict[str, Any] = field(default_factory=dict)
+    #: Rows of step, training loss and validation loss.
+    curve: list[Any] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        fixed = self.normalisation or {"mean": 0, "std": 1}
+        if not (math.isfinite(fixed["mean"]) and 0 < fixed["std"] < math.inf):
+            raise ValueError("its normalisation is not finite")
+        if self.method != "cryocare" or self.applied_to not in ("mean", "halves"):
+            raise ValueError(f"its method, {self.method} on {self.applied_to}, is unknown")
+        if not 0 < (self.voxel_size_angstrom or 1) < math.inf:
+            raise ValueError("its voxel size is not positive")
+
+
+@dataclass(frozen=True)
+class Model:
+    """A denoiser."""
+
+    network: Network
+    info: ModelInfo
+
+    @classmethod
+    def from_weights(cls, info: ModelInfo, weights: Mapping[str, Tensor]) -> "Model":
+        """Rebuild a stored model. Raises ValueError if the weights do not suit the header."""
+        network = empty_network(info.architecture)
+        if {k: v.shape for k, v in network.state_dict().items()} != {
+            k: v.shape for k, v in weights.items()
+        }:
+            raise ValueError("its weights do not fit its architecture")
+        if not all(tensor.isfinite().all() for tensor in weights.values()):
+            raise ValueError("its weights hold NaN or infinite values, so its training failed")
+        network.load_state_dict({k: v.float() for k, v in weights.items()}, assign=True)
+        return cls(network, info)
+
+
+def empty_network(architecture: Mapping[str, Any]) -> Network:
+    """Build a network whose weights have shapes but, as yet, no memory."""
+    sizes = {name: size for name, size in architecture.items() if name != "name"}
+    if not all(1 <= size <= _ARCHITECTURE_LIMITS[name] for name, size in sizes.items()):
+        raise ValueError(f"its architecture, {dict(architecture)}, is outside the limits")
+    with torch.device("meta"):
+        return _NETWORKS[architecture["name"]](**sizes)
+
+
+def on_device(network: Network, device: torch.device) -> Network:
+    """Move a network, with its weights in the order that convolutions are fastest in."""
+    network.to(device, memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
+    return network

@@ -1,0 +1,125 @@
+"""The signal-to-noise ratio before and after denoising, with no ground truth.
+
+Let m and d be half the sum and half the difference of the halves. The noise of m is as strong as
+d, so the signal's power is |m|² - |d|². Let r be the result, and q its response to adding d to the
+input. Then <q, d> measures how much of m's noise is in r, and r's squared error is
+|r - m|² + 2 <q, d> - |d|². This holds in each frequency shell, on voxels that training never saw.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.fft import dctn
+
+#: Shells are 0.05 cycles a voxel wide. The last holds the corners, beyond Nyquist.
+SHELLS = 11
+_SHELL_WIDTH = 0.05
+# Parts are the units of the jackknife. They must be wider than most things in a tomogram.
+_PART_SIDE = 64
+
+
+@dataclass(frozen=True)
+class Decibels:
+    """An estimate and its standard error, both in dB."""
+
+    db: float
+    standard_error: float
+
+
+@dataclass(frozen=True)
+class Shell:
+    """The SNR in one shell. None where the signal or the error is too weak to measure."""
+
+    cycles_per_voxel: float
+    before: Decibels | None
+    after: Decibels | None
+
+
+@dataclass(frozen=True)
+class Snr:
+    """Signal variance over error variance, for the mean of the halves and for the result."""
+
+    before: Decibels
+    after: Decibels
+    gain: Decibels
+    shells: list[Shell]
+    voxels: int
+
+
+class PartSums(NamedTuple):
+    """The `(shell, 3)` sums of signal, noise and error over one part of a region."""
+
+    sums: NDArray[np.float64]
+    voxels: int
+
+
+def shell_sums(fields: NDArray[np.float32], parts: int) -> list[PartSums]:
+    """Sum signal, noise and error over the shells of at least `parts` parts of a region.
+
+    `fields` is `(4, z, y, x)`: m, d, r and q. The cosine transform keeps the totals, and
+    does not mistake a part's faces for edges.
+    """
+    counts = [max(1, size // _PART_SIDE) for size in fields.shape[1:]]
+    while math.prod(counts) < parts:
+        sides = [size / count for size, count in zip(fields.shape[1:], counts, strict=True)]
+        if max(sides) < 16:
+            break
+        counts[int(np.argmax(sides))] += 1
+    cuts = [
+        [slice(size * i // count, size * (i + 1) // count) for i in range(count)]
+        for size, count in zip(fields.shape[1:], counts, strict=True)
+    ]
+    return [_part_sums(fields[(..., *box)]) for box in itertools.product(*cuts)]
+
+
+def _part_sums(fields: NDArray[np.float32]) -> PartSums:
+    m, d, r, q = dctn(fields, axes=(1, 2, 3), norm="ortho").reshape(4, -1)
+    z, y, x = np.ix_(*(np.arange(size) / (2 * size) for size in fields.shape[1:]))
+    shell = np.minimum(np.sqrt(z**2 + y**2 + x**2) / _SHELL_WIDTH, SHELLS - 1).astype(int).ravel()
+    terms = m * m - d * d, d * d, (r - m) ** 2 + 2 * q * d - d * d
+    return PartSums(np.stack([np.bincount(shell, term, SHELLS) for term in terms], -1), m.size)
+
+
+def estimate_snr(parts: Sequence[PartSums]) -> Snr | None:
+    """Turn `shell_sums` into figures. None if the region is too small or noisy to tell."""
+    parts = [part for part in parts if part.sums.any()]
+    if len(parts) < 4:
+        return None
+    signal, noise, error = np.stack([part.sums for part in parts]).transpose(2, 0, 1)
+    before = _ratio(signal.sum(1), noise.sum(1))
+    after = _ratio(signal.sum(1), error.sum(1))
+    gain = _ratio(noise.sum(1), error.sum(1))
+    if before is None or after is None or gain is None:
+        return None
+    shells = [
+        Shell(
+            round((i + 0.5) * _SHELL_WIDTH, 3),
+            _ratio(signal[:, i], noise[:, i]),
+            _ratio(signal[:, i], error[:, i]),
+        )
+        for i in range(SHELLS - 1)
+    ]
+    return Snr(before, after, gain, shells, sum(part.voxels for part in parts))
+
+
+def _ratio(above: NDArray[np.float64], below: NDArray[np.float64]) -> Decibels | None:
+    """Give the ratio of two sums over parts, with the jackknife's standard error."""
+    count = len(above)
+    if any(x.sum() <= 2 * x.std() * math.sqrt(count) for x in (above, below)):
+        return None
+    rest_above, rest_below = above.sum() - above, below.sum() - below
+    if min(rest_above.min(), rest_below.min()) <= 0:
+        return None
+    leaving_one_out = 10 * np.log10(rest_above / rest_below)
+    error = float(leaving_one_out.std()) * math.sqrt(count - 1)
+    return Decibels(round(10 * math.log10(above.sum() / below.sum()), 3), round(error, 3))
+
+
+def true_snr_db(volume: NDArray[np.float32], truth: NDArray[np.float32]) -> float:
+    """Measure the same ratio against a known truth."""
+    return 10 * math.log10(truth.var(dtype=np.float64) / (volume - truth).var(dtype=np.float64))

@@ -1,0 +1,1 @@
+"""Projection, back-projection and the filters that go with them."""

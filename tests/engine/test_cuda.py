@@ -1,0 +1,67 @@
+import mrcfile
+import numpy as np
+import pytest
+import torch
+from helpers import CRYOCARE, scene
+
+import emrestore
+from emrestore.contract.geometry import TiltGeometry
+from emrestore.learning import devices
+from emrestore.quality.snr import true_snr_db
+from emrestore.tomography.projection import Projector
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("preset", ["default", "cryocare"])
+def test_training_in_mixed_precision(preset, dtype, monkeypatch):
+    monkeypatch.setattr(devices, "training_dtype", lambda *_: dtype)
+    even, odd, truth = scene((64, 128, 128))
+    settings = {"preset": preset, "steps": 500, "patch": 32, "batch": 4}
+    result = emrestore.denoise_arrays(even, odd, device="cuda", **settings)
+    assert true_snr_db(result.volume, truth) > true_snr_db((even + odd) / 2, truth) + 5
+
+
+def test_prediction_and_its_figure_agree_with_the_cpu(model):
+    even, odd, _ = scene((64, 200, 192))
+    cpu, gpu = (emrestore.denoise_arrays(even, odd, model=model, device=d) for d in ("cpu", "cuda"))
+    assert np.std(cpu.volume - gpu.volume) < 5e-3 * cpu.volume.std()
+    assert gpu.figures["snr"]["after"] == pytest.approx(cpu.figures["snr"]["after"], abs=0.05)
+
+
+def test_cryocare_models_are_reproduced():
+    even, odd = (mrcfile.read(CRYOCARE / f"{half}.mrc") for half in ("even", "odd"))
+    result = emrestore.denoise_arrays(
+        even, odd, model=CRYOCARE / "tiny_depth3.tar.gz", device="cuda"
+    )
+    expected = mrcfile.read(CRYOCARE / "cryocare_output_depth3.mrc")
+    assert np.abs(result.volume - expected).max() < 1e-4
+
+
+def test_a_real_shortage_of_memory_shrinks_the_tiles(model):
+    even, odd = (np.tile(half, (3, 3, 3)) for half in scene((64, 128, 128))[:2])
+    expected = emrestore.denoise_arrays(even, odd, model=model, device="cuda").volume
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(3e8 / torch.cuda.mem_get_info()[1])
+    try:
+        result = emrestore.denoise_arrays(even, odd, model=model, device="cuda", tile_memory_gb=50)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert np.std(result.volume - expected) < 5e-3 * expected.std()
+
+
+def test_device_memory_does_not_grow_with_the_volume(model):
+    peaks = []
+    for copies in (1, 2):
+        even, odd = (np.tile(half, (copies,) * 3) for half in scene((128, 128, 128))[:2])
+        torch.cuda.reset_peak_memory_stats()
+        emrestore.denoise_arrays(even, odd, model=model, device="cuda", tile_memory_gb=0.1)
+        peaks.append(torch.cuda.max_memory_allocated())
+    assert peaks[1] < 2 * peaks[0]
+
+
+def test_the_projector_agrees_with_the_cpu():
+    geometry, volume = TiltGeometry((-50.0, 0.0, 33.0), 64, 32), torch.tensor(scene().truth)
+    on_gpu = Projector(geometry, "cuda").project(volume.cuda()).cpu()
+    assert torch.allclose(on_gpu, Projector(geometry).project(volume), atol=1e-3)
