@@ -1,10 +1,10 @@
 """`emrestore demo`."""
 
+from emrestore.bindings.mrc.volume import MrcVolume, read_array
 from emrestore.commands import denoise, simulate
 from emrestore.commands.progress import tell
 from emrestore.contract.jobs import Outcome
 from emrestore.contract.options import DemoOptions, DenoiseOptions, SimulateOptions
-from emrestore.io.mrc import MrcVolume, read_array
 
 
 def run(options: DemoOptions, outcome: Outcome) -> None:

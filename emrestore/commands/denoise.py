@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from emrestore import __version__
+from emrestore.bindings.mrc.volume import MrcVolume
 from emrestore.commands.batch import Item, fingerprint, identities
 from emrestore.commands.inputs import load_model, model_digest, open_halves
 from emrestore.commands.progress import Meter, log
@@ -14,11 +15,11 @@ from emrestore.commands.train import Training, input_files
 from emrestore.contract.errors import Problems, UserError
 from emrestore.contract.jobs import Outcome
 from emrestore.contract.options import DenoiseOptions, TrainingOptions
+from emrestore.contract.pairing import PairPaths, pair_halves
 from emrestore.contract.plots import snr_text
 from emrestore.contract.volumes import box_shape
 from emrestore.io.atomic import write_bytes
-from emrestore.io.mrc import MrcVolume, write_like
-from emrestore.io.pairing import PairPaths, pair_halves
+from emrestore.io.volumes import write_like
 
 if TYPE_CHECKING:
     from emrestore.learning.model import Model

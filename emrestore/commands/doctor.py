@@ -10,6 +10,7 @@ from emrestore.commands.progress import tell
 from emrestore.contract.errors import UserError
 from emrestore.contract.jobs import Outcome, Record
 from emrestore.contract.options import DoctorOptions
+from emrestore.contract.plots import snr_text
 
 _LIBRARIES = ("torch", "numpy", "scipy", "mrcfile", "safetensors", "matplotlib", "h5py")
 
@@ -38,5 +39,6 @@ def run(options: DoctorOptions, outcome: Outcome) -> None:
         outputs = {"model": str(options.model.absolute())}
         outcome.model = Record(options.model.name, "done", outputs=outputs, figures=figures)
         for name, value in figures.items():
-            if name != "curve":
+            if name not in ("curve", "snr"):
                 tell(f"{name}: {value}")
+        tell(snr_text(figures))

@@ -1,23 +1,21 @@
 """Opening halves and models, with the checks that need only headers."""
 
 import hashlib
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from emrestore.bindings.mrc.header import unreadable
+from emrestore.bindings.mrc.volume import MrcVolume
+from emrestore.contract.checks import check_shapes
 from emrestore.contract.errors import Problems, UserError
-from emrestore.contract.options import CheckOptions
-from emrestore.contract.volumes import Shape, Volume, describe
-from emrestore.io.mrc import MrcVolume
-from emrestore.io.mrc_header import unreadable
-from emrestore.io.pairing import PairPaths
+from emrestore.contract.options import ARCHIVE_ENDINGS, CheckOptions
+from emrestore.contract.pairing import PairPaths
+from emrestore.contract.volumes import Shape, Volume
 
 if TYPE_CHECKING:
     from emrestore.learning.model import Model
     from emrestore.learning.pairs import HalfPair
-
-_VOXEL_SIZE_TOLERANCE = 1.15
 
 
 @dataclass(frozen=True)
@@ -32,18 +30,8 @@ class Halves:
     voxel_size_angstrom: float | None
 
     def __post_init__(self) -> None:
-        problems = Problems()
-        others = {
-            1: (self.odd, "Reconstruct both halves with the same settings."),
-            2: (self.mask, "A mask must have its tomogram's shape."),
-        }
-        for index, (other, way_out) in others.items():
-            if other is not None and other.shape != self.shape:
-                problems.add(
-                    f"{self.names[0]} is {describe(self.shape)} but {self.names[index]} is "
-                    f"{describe(other.shape)}. {way_out}"
-                )
-        problems.raise_any()
+        volumes = (self.even, self.odd, self.mask)
+        check_shapes([volume.shape for volume in volumes if volume is not None], self.names)
 
     @property
     def shape(self) -> Shape:
@@ -82,19 +70,6 @@ def open_halves(paths: PairPaths, options: CheckOptions) -> Halves:
     return halves
 
 
-def check_voxel_sizes(sizes: Mapping[str, float | None], options: CheckOptions) -> None:
-    """Refuse tomograms and models, by name, whose known voxel sizes clearly differ."""
-    known = sorted((size, name) for name, size in sizes.items() if size)
-    if not known or options.allow_other_voxel_size:
-        return
-    (least, finest), (greatest, coarsest) = known[0], known[-1]
-    if greatest > _VOXEL_SIZE_TOLERANCE * least:
-        raise UserError(
-            f"{finest} has a voxel size of {least:g} Å but {coarsest} has {greatest:g} Å. "
-            "Train a model for each voxel size, or insist with --allow-other-voxel-size."
-        )
-
-
 def model_digest(path: Path) -> str:
     """Identify a model by its content, so that a copy of it counts as the same model."""
     digest = hashlib.sha256()
@@ -114,7 +89,7 @@ def load_model(path: Path) -> "Model":
     from emrestore.io import models
     from emrestore.learning.model import Model, ModelInfo
 
-    if not path.name.lower().endswith((".tar.gz", ".tgz", ".tar")):
+    if not path.name.lower().endswith(ARCHIVE_ENDINGS):
         return models.read_model(path)
     from emrestore.bindings import cryocare
 

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from emrestore.commands.inputs import Halves, check_voxel_sizes
+from emrestore.commands.inputs import Halves
 from emrestore.commands.progress import log
+from emrestore.contract.checks import check_voxel_sizes
 from emrestore.contract.options import CheckOptions, DeviceOptions, Options, PredictionOptions
 from emrestore.learning.devices import choose_device, describe_device
 from emrestore.learning.model import Model

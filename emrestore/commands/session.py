@@ -7,14 +7,15 @@ import statistics
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from emrestore import __version__
-from emrestore.commands.inputs import Halves, check_voxel_sizes
+from emrestore.commands.inputs import Halves
 from emrestore.commands.progress import Meter, log
 from emrestore.commands.restoring import snr_figures
+from emrestore.contract.checks import check_voxel_sizes
 from emrestore.contract.errors import Problems
 from emrestore.contract.jobs import to_json
 from emrestore.contract.options import CheckOptions, DeviceOptions, Options, TrainingOptions
@@ -90,13 +91,18 @@ def train_model(
     model = method.model(trainer.curve, statistics.median(known) if known else start_size)
 
     sample = pairs[:: -(-len(pairs) // _TOMOGRAMS_FOR_SNR)]
-    figures = describe_model(model) | {
-        "device": describe_device(device),
-        "steps": trainer.step,
-        "train_seconds": round(trainer.seconds, 2),
-        "tomograms": len(pairs),
-    }
-    figures |= snr_figures([Predictor(model, pair, device, None) for pair in sample])
+    quality = snr_figures([Predictor(model, pair, device, None) for pair in sample])
+    model = Model(model.network, replace(model.info, snr=quality["snr"]))
+    figures = (
+        describe_model(model)
+        | quality
+        | {
+            "device": describe_device(device),
+            "steps": trainer.step,
+            "train_seconds": round(trainer.seconds, 2),
+            "tomograms": len(pairs),
+        }
+    )
     log.info("Trained %d steps in %.0f s. %s.", trainer.step, trainer.seconds, snr_text(figures))
     return model, figures
 

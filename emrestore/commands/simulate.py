@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from emrestore.bindings.mrc.volume import MrcVolume, read_array
 from emrestore.commands.batch import Item, fingerprint, identities
 from emrestore.commands.progress import log
 from emrestore.contract.errors import Problems, UserError
 from emrestore.contract.jobs import Outcome
 from emrestore.contract.options import SimulateOptions
-from emrestore.io.mrc import MrcVolume, read_array, write_array
-from emrestore.io.pairing import find_volumes
+from emrestore.contract.pairing import find_volumes
+from emrestore.io.volumes import write_array
 
 _MAX_MAP_SIDE = 1024
 

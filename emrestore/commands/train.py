@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from emrestore.commands.batch import Item, fingerprint, identities
-from emrestore.commands.inputs import Halves, check_voxel_sizes, model_digest, open_halves
+from emrestore.commands.inputs import Halves, model_digest, open_halves
 from emrestore.commands.progress import log
+from emrestore.contract.checks import check_voxel_sizes
 from emrestore.contract.errors import Problems, UserError
 from emrestore.contract.jobs import Outcome, Record
 from emrestore.contract.options import TrainingOptions, TrainOptions
-from emrestore.io.pairing import PairPaths, pair_halves
+from emrestore.contract.pairing import PairPaths, pair_halves
 
 _MODEL_SUFFIX = ".safetensors"
 

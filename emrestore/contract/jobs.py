@@ -73,11 +73,16 @@ def read_job(path: Path) -> tuple[str, Options]:
     if not isinstance(command, str) or command not in COMMANDS or not isinstance(values, dict):
         raise UserError(f'{path} needs a "command" ({", ".join(COMMANDS)}) and its "options".')
     if job.get("version", __version__) != __version__:
-        raise UserError(
-            f"{path} is for emrestore {job['version']}, but this engine is {__version__}. "
-            "In Scipion, run: scipion3 installb emrestore"
-        )
+        raise UserError(version_mismatch(job["version"], __version__))
     return command, COMMANDS[command].from_mapping(values)
+
+
+def version_mismatch(wanted: str, found: str) -> str:
+    """Word the error of an engine that is not the caller's version."""
+    return (
+        f"The engine is emrestore {found}, but {wanted} is needed. In Scipion, unset "
+        "EMRESTORE_PYTHON if it is set, and run: scipion3 installb emrestore"
+    )
 
 
 def outcome_path(job: Path) -> Path:

@@ -17,6 +17,8 @@ from typing import Any, Literal, Mapping, Optional, Tuple, TypeVar
 from emrestore.contract.errors import Problems, UserError
 
 _Options = TypeVar("_Options", bound="Options")
+#: A model with one of these endings is cryoCARE's.
+ARCHIVE_ENDINGS = (".tar.gz", ".tgz", ".tar")
 _MAX_SIMULATED_VOXELS = 2**29
 
 

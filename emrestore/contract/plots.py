@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from typing import Any, Mapping, Sequence
 
+import numpy as np
+
 BEFORE_COLOUR, AFTER_COLOUR = "#777777", "#0072b2"
 
 
@@ -22,6 +24,13 @@ def snr_text(figures: Mapping[str, Any]) -> str:
         return f"No SNR figure: {figures.get('no_snr_because', 'it was not measured')}"
     before, after, gain = (decibels_text(snr[name]) for name in ("before", "after", "gain"))
     return f"SNR {before} before, {after} after (gain {gain})"
+
+
+def contrast_limits(image: Any) -> tuple[float, float]:
+    """Span most of an image's values, leaving out those of its padding."""
+    varying = image[:, 1:][image[:, 1:] != image[:, :-1]]
+    low, high = np.percentile(varying if varying.size else image, (0.5, 99.5))
+    return low, high
 
 
 def plot_curve(axes: Any, curve: Sequence[Sequence[Any]]) -> None:

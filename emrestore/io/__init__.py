@@ -1,1 +1,1 @@
-"""Files: volumes, models, pairing by name, and atomic writing."""
+"""Files: results, models and atomic writing."""

@@ -36,6 +36,8 @@ class ModelInfo:
     voxel_size_angstrom: float | None = None
     #: The training options that were in force. Empty for a model that cryoCARE trained.
     options: dict[str, Any] = field(default_factory=dict)
+    #: The SNR on the held-out rows of the training tomograms, as a result record has it.
+    snr: dict[str, Any] | None = None
     #: Rows of step, training loss and validation loss.
     curve: list[Any] = field(default_factory=list)
 

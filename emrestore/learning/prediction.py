@@ -30,6 +30,7 @@ class Predictor:
         self, model: Model, pair: HalfPair, device: torch.device, tile_memory_gb: float | None
     ) -> None:
         self._network, self.pair, self._device = on_device(model.network, device), pair, device
+        self._network.eval()
         self._on_mean = model.info.applied_to == "mean"
         stored = Level(**model.info.normalisation) if model.info.normalisation else None
         #: True when the model's fixed normalisation does not suit this tomogram and is not used.
@@ -45,9 +46,9 @@ class Predictor:
         """Yield the denoised volume box by box, in the input's units."""
         return apply_tiled(self._restore_tile, self.tiling)
 
-    def held_out_sums(self) -> Iterator[PartSums]:
-        """Yield the sums behind the SNR, from the rows that training leaves out."""
-        regions = _held_out_regions(self.pair)
+    def held_out_sums(self, unseen: Box | None = None) -> Iterator[PartSums]:
+        """Yield the sums behind the SNR, from the rows that training leaves out or another box."""
+        regions = [unseen] if unseen else _held_out_regions(self.pair)
         for region in regions:
             fields = torch.empty(4, *box_shape(region))
             for box, piece in apply_tiled(self._probe_tile, self.tiling, region):

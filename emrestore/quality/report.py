@@ -39,7 +39,7 @@ def report_png(
         before = np.mean([half[box] for half in halves], axis=0, dtype=np.float32)
         for axes, label, image in zip(row, ("Before", "After"), (before, result[box]), strict=True):
             image = image.reshape(-1, image.shape[-1])
-            low, high = _contrast(image)
+            low, high = plots.contrast_limits(image)
             axes.imshow(image, cmap="gray", vmin=low, vmax=high, origin="lower")
             axes.set(title=f"{label}, {title}", xticks=[], yticks=[])
     plots.plot_curve(grid[2, 0], curve)
@@ -47,10 +47,3 @@ def report_png(
     png = io.BytesIO()
     figure.savefig(png, format="png", pil_kwargs={"compress_level": 1})
     return png.getvalue()
-
-
-def _contrast(image: np.ndarray) -> tuple[float, float]:
-    """Span most of an image's values, leaving out those of its padding."""
-    varying = image[:, 1:][image[:, 1:] != image[:, :-1]]
-    low, high = np.percentile(varying if varying.size else image, (0.5, 99.5))
-    return low, high

@@ -63,4 +63,4 @@ def random_network(**architecture):
     for parameter in network.parameters():
         spread = (2 / parameter[0].numel()) ** 0.5 if parameter.ndim > 1 else 0.1
         torch.nn.init.normal_(parameter, 0, spread, generator)
-    return network
+    return network.eval()

@@ -41,7 +41,7 @@ def test_engine_imports_go_one_way_and_never_to_scipion():
         for top, *rest in imports(path):
             assert top not in SCIPION, path
             if top == "emrestore" and rest != ["__version__"]:
-                peers = own in NUMERICAL and rest[0] in NUMERICAL
+                peers = {own, rest[0]} <= NUMERICAL or (own, rest[0]) == ("io", "bindings")
                 assert rest[0] == own or peers or RANK[rest[0]] < RANK[own], (path, rest)
 
 
@@ -54,14 +54,18 @@ def test_numerical_folders_open_no_path_and_print_nothing():
 
 
 def test_scipion_side_is_python_38_and_takes_only_the_contract():
-    for path in SCIPION_SIDE + sources("emrestore/contract"):
+    for path in SCIPION_SIDE + sources("emrestore/contract", "bindings/mrc"):
         ast.parse(path.read_text(), feature_version=(3, 8))
         allowed = BASE_INSTALL | set(sys.stdlib_module_names) | {"emrestore"}
         if path in SCIPION_SIDE:
             allowed |= SCIPION | {"matplotlib"}
         for top, *rest in imports(path):
             assert top in allowed, (path, top)
-            assert top != "emrestore" or rest[:1] in ([], ["contract"], ["__version__"]), path
+            shared = rest[:1] in ([], ["contract"], ["__version__"]) or rest[:2] == [
+                "bindings",
+                "mrc",
+            ]
+            assert top != "emrestore" or shared, path
 
 
 def test_nothing_reads_a_pickle():

@@ -11,8 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from emrestore import UserError
+from emrestore.bindings.mrc.volume import MrcVolume, read_array
 from emrestore.contract.volumes import whole
-from emrestore.io.mrc import MrcVolume, read_array, write_like
+from emrestore.io.volumes import write_like
 
 IMOD_STAMP = 1146047817
 VALUES = np.random.default_rng(0).integers(1, 100, (4, 6, 8))

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from emrestore import UserError
-from emrestore.io.pairing import pair_halves
+from emrestore.contract.pairing import pair_halves
 
 
 def touch(folder, *names):
@@ -57,6 +57,11 @@ def test_lists_in_another_order_and_full_tomograms_beside_the_halves(tmp_path):
     files = touch(tmp_path, "A_even.mrc", "B_even.mrc", "B_odd.mrc", "A_odd.mrc", "A.mrc")
     for even, odd in ((files[:2], files[2:4]), ([tmp_path], [tmp_path])):
         assert [p.odd.name for p in pair_halves(even, odd, [])] == ["A_odd.mrc", "B_odd.mrc"]
+
+
+def test_a_marker_inside_a_full_tomograms_name_does_not_make_it_a_half(tmp_path):
+    touch(tmp_path, "seven.mrc", "seven_truth.mrc", "seven_even.mrc", "seven_odd.mrc")
+    assert [p.name for p in pair_halves([tmp_path], [tmp_path], [])] == ["seven"]
 
 
 def test_two_named_files_need_no_marker_but_must_not_contradict(tmp_path):

@@ -19,7 +19,7 @@ SHAPE = (64, 128, 128)
 def test_one_bad_voxel_is_found(value):
     odd = scene().odd.copy()
     odd[31, 5, 60] = value
-    with pytest.raises(UserError, match="odd holds NaN or infinite values, .* z=31, y=5, x=60"):
+    with pytest.raises(UserError, match=r"odd holds NaN or infinite values, .* z=31, y=5, x=60"):
         surveyed(scene().even, odd)
 
 

@@ -10,6 +10,7 @@ from emrestore.learning.networks.base import Network, cropped
 
 # Values this many standard deviations out are gold or hot voxels, not noise.
 _LIMIT = 8.0
+_LOW_PASS_REACH = 8
 
 
 class SubvoxelNet(Network):
@@ -22,7 +23,7 @@ class SubvoxelNet(Network):
     def __init__(self, channels: int, coarse_channels: int, blocks: int) -> None:
         super().__init__()
         self.stride = 4
-        self.reach = 8 * blocks + 6
+        self.reach = 8 * blocks + 6 + _LOW_PASS_REACH
         self.prediction_bytes_per_voxel = 3.5 * channels
         self.training_bytes_per_voxel = 12.0 * channels
         self.stem = nn.Conv3d(8, channels, 3, padding=1)
@@ -43,9 +44,24 @@ class SubvoxelNet(Network):
                     layer.weight.data *= 0.3
 
     def forward(self, volumes: Tensor, keep: Box | None = None) -> Tensor:
-        """Restore volumes. What lies beyond `_LIMIT` goes round the network, unchanged."""
+        """Restore volumes. Outside training, the lowest frequencies are taken from the input.
+
+        They hold little noise and count for little in the loss, so the network alone would give
+        them less exactly than it got them.
+        """
         shape = tuple(volumes.shape[2:])
-        keep, held = keep or whole(shape), whole(shape)
+        keep = keep or whole(shape)
+        if self.training:
+            return self._restore(volumes, keep)
+        box = grown(keep, _LOW_PASS_REACH, shape, self.stride)
+        result = self._restore(volumes, box)
+        lost = _cell_means(cropped(volumes, box)) - _cell_means(result)
+        return cropped(result.add_(_smoothly_enlarged(lost)), relative(keep, box))
+
+    def _restore(self, volumes: Tensor, keep: Box) -> Tensor:
+        """Apply the layers. What lies beyond `_LIMIT` goes round them, unchanged."""
+        shape = tuple(volumes.shape[2:])
+        held = whole(shape)
         fine = self.stem(_to_channels(volumes.clamp(-_LIMIT, _LIMIT)))
         coarse = self.down(fine)
         for index, block in enumerate(self.blocks, start=1):
@@ -66,6 +82,21 @@ class _Block(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         result: Tensor = self.second(self.first(features).relu_()).add_(features)
         return result
+
+
+def _cell_means(volumes: Tensor) -> Tensor:
+    """Average 4×4×4 cells. Summing whole planes first is several times faster than pooling."""
+    for axis in (2, 3, 4):
+        volumes = volumes.unflatten(axis, (-1, 4)).sum(axis + 1)
+    return volumes / 64
+
+
+def _smoothly_enlarged(cells: Tensor) -> Tensor:
+    """Blur cells and enlarge them to voxels. With their own width, that is a sigma of 4 voxels."""
+    padded = nn.functional.pad(cells, (1,) * 6, mode="replicate")
+    blurred = nn.functional.avg_pool3d(padded, 3, stride=1)
+    enlarged: Tensor = nn.functional.interpolate(blurred, scale_factor=4, mode="trilinear")
+    return enlarged
 
 
 def _to_channels(volumes: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """Reading an MRC header as loosely as IMOD does, and making a strict one that means the same."""
 
+from __future__ import annotations
+
 import bz2
 import gzip
 import math

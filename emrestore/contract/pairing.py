@@ -1,12 +1,14 @@
 """Finding input files, and pairing halves and masks by name."""
 
+from __future__ import annotations
+
 import glob
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Sequence
 
 from emrestore.contract.errors import Problems, UserError
 
@@ -91,10 +93,17 @@ def _sort_out_shared(
 ) -> tuple[list[Path], list[Path]]:
     """Let one folder hold everything: a file in both lists goes where its last marker says."""
     shared = set(evens) & set(odds)
-    role = {
-        path: ([None] + [match.lastgroup for match in _HALF.finditer(label)])[-1]
-        for path, label in _labels(sorted(shared)).items()
-    }
+    labels = _labels(sorted(shared))
+    # Of "seven.mrc", "seven_even.mrc" and "seven_odd.mrc", the first is the full tomogram.
+    heads = Counter(
+        label[: match.start()] for label in labels.values() if (match := _last_marker(label))
+    )
+    names = {head.rstrip(_SEPARATORS) for head, count in heads.items() if count > 1}
+    role = {}
+    for path, label in labels.items():
+        match = _last_marker(label)
+        in_name = match and any(label.startswith(n) and len(n) >= match.end() for n in names)
+        role[path] = match.lastgroup if match and not in_name else None
     if shared and not any(role.values()):
         raise UserError(
             f"{min(shared)} is given as both --even and --odd, and no name says which half it is. "
@@ -104,6 +113,10 @@ def _sort_out_shared(
         [path for path in evens if role.get(path, "even") == "even" and path not in masks],
         [path for path in odds if role.get(path, "odd") == "odd" and path not in masks],
     )
+
+
+def _last_marker(label: str) -> re.Match[str] | None:
+    return next(reversed(list(_HALF.finditer(label))), None)
 
 
 def _labels(paths: Sequence[Path]) -> dict[Path, str]:

@@ -1,0 +1,1 @@
+"""MRC files as IMOD reads them. Valid Python 3.8 on the base install, for Scipion too."""

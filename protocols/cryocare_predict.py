@@ -1,0 +1,115 @@
+"""cryoCARE prediction."""
+
+from __future__ import annotations
+
+import statistics
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pyworkflow.object import Float
+from pyworkflow.protocol import params
+from tomo.objects import SetOfTomograms
+
+from emrestore.contract.jobs import Record, read_record
+from emrestore.contract.options import CheckOptions, PredictionOptions
+from emrestore_plugin.conversion import file_name, link_halves, read_set
+from emrestore_plugin.forms import add_options, read_options
+from emrestore_plugin.protocols.base import Offer, Work
+from emrestore_plugin.protocols.halves_input import ProtEmrestoreHalvesBase
+
+
+class ProtEmrestoreCryocarePredict(ProtEmrestoreHalvesBase):
+    """Denoises even and odd half tomograms with a trained model, also while they are being made.
+
+    Use the results for viewing, picking and segmenting. Average the raw data, not these.
+    """
+
+    _label = "cryoCARE predict"
+    _possibleOutputs = {"denoised_tomograms": SetOfTomograms}
+    _references = ["Buchholz2019"]
+    output_name = "denoised_tomograms"
+
+    def _defineParams(self, form: Any) -> None:
+        self._define_halves_params(form)
+        form.addParam(
+            "model",
+            params.PointerParam,
+            pointerClass="EmrestoreModel",
+            important=True,
+            label="Model",
+            help='From "cryoCARE train" or "import model", at about the same voxel size.',
+        )
+        add_options(form, CheckOptions, leave_out=["voxel_size_angstrom"])
+        add_options(form, PredictionOptions)
+        self._define_compute_params(form)
+
+    def _settings(self) -> dict[str, Any]:
+        values, model = read_options(self, PredictionOptions), self.model.get()
+        PredictionOptions.from_mapping(values)
+        return {**values, **self._check_settings(model), "model": model.getFileName()}
+
+    def _offer(self) -> Offer:
+        pairs, model = self._offer_pairs(), Path(self.model.get().getFileName())
+        work = {i: replace(pair, files=[*pair.files, model]) for i, pair in pairs.work.items()}
+        return Offer(work, pairs.is_open)
+
+    def _process(self, name: str, work: Work) -> Any:
+        links = link_halves(work.detail, Path(self._getExtraPath("halves")))
+        files = {"even": links.even, "odd": links.odd, "output": self._result_path(name)}
+        outcome = self._run_engine("denoise", name, overwrite=True, **files, **self._settings())
+        tomogram, snr = work.source.clone(), outcome.items[0].figures["snr"]
+        tomogram.setLocation(str(self._result_path(name)))
+        tomogram.setHalfMaps([])
+        tomogram._emrestore_snr_before_db = Float(snr and snr["before"]["db"])
+        tomogram._emrestore_snr_after_db = Float(snr and snr["after"]["db"])
+        return tomogram
+
+    def _warnings(self) -> list[str]:
+        gpus = len(self.getGpuList()) if self.usesGpu() else 0
+        if gpus > max(1, self.numberOfThreads.get() - 1):
+            return [f"Some GPUs will be idle. Give {gpus + 1} threads to use all {gpus}."]
+        return []
+
+    def _result_path(self, name: str) -> Path:
+        return Path(self._getExtraPath(f"{name}_denoised.mrc"))
+
+    def volumes(self, ts_id: str) -> tuple[Path, Path, Path]:
+        """Give a tomogram's even half, odd half and result."""
+        name, halves = file_name(ts_id), Path(self._getExtraPath("halves"))
+        even, odd = (next(halves.glob(f"{name}_{half}.mrc*")) for half in ("even", "odd"))
+        return even, odd, self._result_path(name)
+
+    def records(self) -> dict[str, Record]:
+        """Give the engine's record of each denoised tomogram, by tsId."""
+        output = getattr(self, self.output_name, None)
+        return {
+            ts_id: read_record(self._result_path(file_name(ts_id)).with_suffix(".result.json"))
+            for ts_id in ([] if output is None else read_set(output).items)
+        }
+
+    def _summary(self) -> list[str]:
+        figures = [record.figures for record in self.records().values()]
+        lines = [f"{len(figures)} tomogram(s) denoised."]
+        measured = [one["snr"] for one in figures if one["snr"]]
+        if measured:
+            before, after, gains = (
+                [snr[k]["db"] for snr in measured] for k in ("before", "after", "gain")
+            )
+            lines.append(
+                f"Median SNR {statistics.median(before):.1f} dB before, "
+                f"{statistics.median(after):.1f} dB after. "
+                f"Gains run from {min(gains):.1f} to {max(gains):.1f} dB."
+            )
+        notes = dict.fromkeys(note for one in figures for note in one["notes"])
+        advice = "For viewing, picking and segmenting. Average the raw data."
+        return [*lines, *notes, advice, *self._failure_summary()]
+
+    def _methods(self) -> list[str]:
+        records = list(self.records().values())
+        if not records:
+            return []
+        return [
+            f"{len(records)} tomogram(s) were denoised from their even and odd halves, after "
+            f"cryoCARE [Buchholz2019], with emrestore {records[0].version}."
+        ]

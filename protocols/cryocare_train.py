@@ -1,0 +1,177 @@
+"""cryoCARE training."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pyworkflow.protocol import params
+
+from emrestore.contract.errors import UserError
+from emrestore.contract.jobs import Record, read_record
+from emrestore.contract.options import CheckOptions, TrainingOptions
+from emrestore.contract.pairing import PairPaths
+from emrestore.contract.plots import snr_text
+from emrestore_plugin.conversion import link_halves, path_of
+from emrestore_plugin.forms import add_options, read_options
+from emrestore_plugin.objects import EmrestoreModel
+from emrestore_plugin.protocols.base import Offer, Work
+from emrestore_plugin.protocols.halves_input import ProtEmrestoreHalvesBase
+
+_MODEL = "(model)"  # The one real item. No tsId has brackets.
+_ROLES = ("even", "odd", "mask")
+
+
+class ProtEmrestoreCryocareTrain(ProtEmrestoreHalvesBase):
+    """Trains a denoiser on even and odd half tomograms. It needs no ground truth and no tuning.
+
+    A few typical tomograms are enough for a whole data set. A stopped run goes on from its
+    checkpoint with Continue.
+    """
+
+    _label = "cryoCARE train"
+    _possibleOutputs = {"model": EmrestoreModel}
+    _references = ["Buchholz2019"]
+    output_name = "model"
+
+    def _defineParams(self, form: Any) -> None:
+        self._define_halves_params(form)
+        form.addParam(
+            "first_tomograms",
+            params.IntParam,
+            allowsNull=True,
+            label="Train on the first",
+            help="Start as soon as this many tomograms are there. Leave it empty to train on all, "
+            "which for a stream means waiting for its end.",
+        )
+        form.addParam(
+            "masks",
+            params.PointerParam,
+            pointerClass="SetOfTomoMasks,SetOfTomograms",
+            allowsNull=True,
+            label="Masks (optional)",
+            help="Training looks only where a mask is above zero. Masks are matched by tsId, and "
+            "tomograms without one are left out.",
+        )
+        form.addParam(
+            "start_model",
+            params.PointerParam,
+            pointerClass="EmrestoreModel",
+            allowsNull=True,
+            label="Fine-tune (optional)",
+            help="Start from this model instead of from scratch.",
+        )
+        add_options(form, TrainingOptions)
+        add_options(form, CheckOptions, leave_out=["voxel_size_angstrom"])
+        self._define_compute_params(form)
+
+    def _settings(self) -> dict[str, Any]:
+        values, start = read_options(self, TrainingOptions), self.start_model.get()
+        TrainingOptions.from_mapping(values)
+        return {**values, **self._check_settings(start), "model": start and start.getFileName()}
+
+    def _offer(self) -> Offer:
+        pairs, wanted = self._offer_pairs(), self.first_tomograms.get()
+        if wanted is not None and wanted < 1:
+            raise UserError('"Train on the first" must be at least 1, or empty.')
+        if self.masks.get() is not None:
+            pairs = self._with_masks(pairs)
+        chosen = dict([item for item in pairs.work.items() if not item[1].problem][:wanted])
+        if pairs.is_open and len(chosen) != wanted:
+            return Offer(is_open=True)
+        # Pairs that are known to be bad stop a launch, unless enough others are there.
+        bad = {i: work for i, work in pairs.work.items() if work.problem and len(chosen) != wanted}
+        files = [path for work in chosen.values() for path in work.files]
+        if self.start_model.get() is not None:
+            files.append(Path(self.start_model.get().getFileName()))
+        problem = "" if chosen else "No tomogram has two halves, and a mask if masks are given."
+        return Offer({**bad, _MODEL: Work(files, detail=chosen, problem=problem)})
+
+    def _with_masks(self, pairs: Offer) -> Offer:
+        masks, work = self._read("masks"), {}
+        for ts_id, pair in pairs.work.items():
+            if pair.problem:
+                work[ts_id] = pair
+            elif ts_id in masks.items:
+                paths = replace(pair.detail, mask=path_of(masks.items[ts_id].getFileName()))
+                work[ts_id] = replace(pair, files=paths.files, detail=paths)
+        return Offer(work, pairs.is_open or masks.is_open)
+
+    def _process(self, name: str, work: Work) -> EmrestoreModel:
+        chosen: dict[str, Work] = dict(work.detail)
+        while True:
+            try:
+                return self._train(chosen)
+            except UserError as error:
+                # A message about a file names it. Without those files, the others may train.
+                bad = {
+                    ts_id: line
+                    for ts_id, pair in chosen.items()
+                    for line in str(error).splitlines()
+                    if _is_about(line, pair.detail)
+                }
+                if len(bad) in (0, len(chosen)):
+                    raise
+                for ts_id, message in bad.items():
+                    self._set_aside(ts_id, chosen.pop(ts_id).source, message)
+
+    def _train(self, chosen: dict[str, Work]) -> EmrestoreModel:
+        extra = Path(self._getExtraPath())
+        links = [link_halves(work.detail, extra / "halves") for work in chosen.values()]
+        files = {role: [getattr(p, role) for p in links if getattr(p, role)] for role in _ROLES}
+        outcome = self._run_engine(
+            "train", "train", output=extra, overwrite=True, **files, **self._settings()
+        )
+        figures = outcome.model.figures if outcome.model else {}
+        return EmrestoreModel.from_figures(str(extra / "model.safetensors"), figures)
+
+    def curve(self) -> list[list[Any]]:
+        """Give the loss curve so far."""
+        log = Path(self._getExtraPath("progress.jsonl"))
+        # What follows the last line end is still being written.
+        lines = log.read_text().split("\n")[:-1] if log.exists() else []
+        return [list(json.loads(line).values()) for line in lines]
+
+    def figures(self) -> dict[str, Any]:
+        """Give the figures of the trained model, or none while there is no model."""
+        path = Path(self._getExtraPath("model.result.json"))
+        record = read_record(path) if path.exists() else Record("")
+        # A record whose curve is not the log's belongs to a model that is being replaced.
+        is_current = record.figures.get("curve") == self.curve()
+        return {**record.figures, "version": record.version} if is_current else {}
+
+    def _summary(self) -> list[str]:
+        figures, curve = self.figures(), self.curve()
+        if not figures:
+            lines = [f"Step {curve[-1][0]}, loss {curve[-1][1]:.4f}." if curve else "No model yet."]
+        else:
+            lines = [
+                f"Trained on {figures['tomograms']} tomogram(s): {figures['steps']} steps in "
+                f"{figures['train_seconds']:.0f} s on {figures['device']}.",
+                f"{snr_text(figures)}, on voxels that training never saw."
+                if figures["snr"]
+                else snr_text(figures),
+            ]
+        return lines + self._failure_summary()
+
+    def _methods(self) -> list[str]:
+        figures = self.figures()
+        if not figures:
+            return []
+        recipe = {
+            "default": "a compact network and recorruption of the halves",
+            "cryocare": "the published U-Net and recipe",
+        }[figures["options"]["preset"]]
+        return [
+            f"A denoiser was trained on the even and odd halves of {figures['tomograms']} "
+            f"tomogram(s) at {figures['voxel_size_angstrom']:g} Å per voxel, after cryoCARE "
+            f"[Buchholz2019], with emrestore {figures['version']} "
+            f"({recipe}, {figures['steps']} steps)."
+        ]
+
+
+def _is_about(message: str, pair: PairPaths) -> bool:
+    names = [*map(str, pair.files), *(f"/halves/{pair.name}_{role}.mrc" for role in _ROLES)]
+    return any(name in message for name in names)
