@@ -177,7 +177,7 @@ class ProtEmrestoreBase(EMProtocol):
 
     def _publish(self, output_name: str, result: Any, in_set: bool = True) -> None:
         with self._lock:
-            output = getattr(self, output_name, None)
+            output: Any = getattr(self, output_name, None)
             is_new = output is None
             if in_set:
                 if is_new:

@@ -46,15 +46,15 @@ class BeforeAndAfter(Plotter):
             [contrast_limits(i) for i in self._read(0, self._volumes[0].shape[0] // 2)]
         )
         self._middle, self._span = limits.mean(), np.sqrt(np.diff(limits).prod()) / 2
-        self._choose_plane("XY")
+        self._choose_plane()
 
     def _read(self, axis: int, index: int) -> tuple[Any, Any]:
         box = tuple(slice(index, index + 1) if i == axis else slice(None) for i in range(3))
         even, odd, result = (np.array(v[box], np.float32).squeeze(axis) for v in self._volumes)
         return (even + odd) / 2, result
 
-    def _choose_plane(self, name: str) -> None:
-        axis, shape = _PLANES[name], self._volumes[0].shape
+    def _choose_plane(self, _name: object = None) -> None:
+        axis, shape = _PLANES[self.plane.value_selected], self._volumes[0].shape
         extent = (-0.5, shape[2] - 0.5, -0.5, shape[1 - axis] - 0.5)
         for image in self.images:
             image.set_extent(extent)

@@ -46,7 +46,8 @@ class MrcHeader:
     @property
     def dtype(self) -> np.dtype[Any]:
         """The voxels' type, with bytes taken as signed. See `bytes_are_signed`."""
-        return np.dtype(mrcfile.utils.data_dtype_from_header(self.fields))
+        dtype: np.dtype[Any] = mrcfile.utils.data_dtype_from_header(self.fields)
+        return dtype
 
     @property
     def file_bytes(self) -> int:

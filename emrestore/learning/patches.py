@@ -65,7 +65,7 @@ def _cells_in(pair: HalfPair, region: Box) -> tuple[np.ndarray, list[int]]:
 
 
 def _usable_voxels(pair: HalfPair, region: Box) -> int:
-    return math.ceil(_cells_in(pair, region)[0].mean() * math.prod(box_shape(region)))
+    return math.ceil(float(_cells_in(pair, region)[0].mean()) * math.prod(box_shape(region)))
 
 
 class PatchPool:

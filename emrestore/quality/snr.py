@@ -74,7 +74,7 @@ def shell_sums(fields: NDArray[np.float32], parts: int) -> list[PartSums]:
         [slice(size * i // count, size * (i + 1) // count) for i in range(count)]
         for size, count in zip(fields.shape[1:], counts, strict=True)
     ]
-    return [_part_sums(fields[(..., *box)]) for box in itertools.product(*cuts)]
+    return [_part_sums(fields[:, z, y, x]) for z, y, x in itertools.product(*cuts)]
 
 
 def _part_sums(fields: NDArray[np.float32]) -> PartSums:

@@ -85,7 +85,8 @@ def _length(vectors: Density) -> Density:
 def _ridge(distance_angstrom: Density, sigma_angstrom: float, voxel_size: float) -> Density:
     """Give a Gaussian sheet, blurred by the voxel so that it keeps its mass and does not alias."""
     sigma = float(np.hypot(sigma_angstrom, 0.4 * voxel_size))
-    return sigma_angstrom / sigma * np.exp(-0.5 * np.minimum((distance_angstrom / sigma) ** 2, 60))
+    exponent = np.minimum((distance_angstrom / sigma) ** 2, 60)
+    return np.asarray(sigma_angstrom / sigma * np.exp(-0.5 * exponent))
 
 
 def _add_vesicle(density: Density, voxel_size: float, rng: np.random.Generator) -> bool:

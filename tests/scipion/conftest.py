@@ -79,7 +79,7 @@ def source(project, imported):
         tomograms.setSamplingRate(10.0)
         holder.add = lambda items, is_open: _add(holder, tomograms, items, is_open)
         holder.add(items, is_open)
-        holder.setFinished()
+        holder.setStatus("running" if is_open else "finished")
         project._storeProtocol(holder)
         return holder, "tomograms"
 

@@ -80,3 +80,11 @@ def by_id(scipion_set):
     items = {item.getTsId(): item.clone() for item in scipion_set.iterItems()}
     scipion_set.close()
     return items
+
+
+def fake_engine(folder, monkeypatch, action):
+    """Stand in for an engine that fails in a way that the real one cannot be made to."""
+    python = folder / "the engine's 100% python"
+    python.write_text(f'#!/bin/sh\n[ "$4" = run ] && {{ {action}; }}\nexec "{ENGINE}" "$@"\n')
+    python.chmod(0o755)
+    monkeypatch.setenv("EMRESTORE_PYTHON", str(python))

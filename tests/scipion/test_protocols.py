@@ -32,16 +32,6 @@ def jobs(protocol):
     return [json.loads(path.read_text())["options"] for path in paths if "outcome" not in path.name]
 
 
-def fake_engine(folder, monkeypatch, action):
-    """Stand in for an engine that fails in a way that the real one cannot be made to."""
-    python = folder / "the engine's 100% python"
-    python.write_text(
-        f'#!/bin/sh\n[ "$4" = run ] && {{ {action}; }}\nexec "{sandbox.ENGINE}" "$@"\n'
-    )
-    python.chmod(0o755)
-    monkeypatch.setenv("EMRESTORE_PYTHON", str(python))
-
-
 def test_import_attaches_the_halves_to_their_mean(project, imported, halves):
     tomograms = by_id(imported.tomograms)
     assert set(tomograms) == {"TS_1", "TS_3", ODD_NAME}
@@ -198,7 +188,7 @@ def test_training_resumes_and_a_changed_parameter_retrains(
         checkpoint = '"$(dirname "$5")/../model.checkpoint"'
         wait = f"until [ -e {checkpoint} ]; do sleep 0.05; done"
         action = f'"{sandbox.ENGINE}" "$@" & {wait}; kill -9 $!; exit 0'
-        fake_engine(tmp_path, patch, action)
+        sandbox.fake_engine(tmp_path, patch, action)
         launch(project, run, finishes=False)
     assert "ended without a result" in run.getErrorMessage()
     launch(project, run)

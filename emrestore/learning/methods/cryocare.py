@@ -153,7 +153,7 @@ class Published(EvenOdd):
         """Give the mean squared error of predicting one half from the other."""
         source, target, weight = samples.split(1, dim=1)
         result: Tensor = self.network(source)
-        return (weight * (result - target).square()).mean()
+        return torch.mean(weight * (result - target).square())
 
     def model(self, curve: Sequence[Point], voxel_size_angstrom: float | None) -> Model:
         """Give the trained model."""
@@ -231,7 +231,7 @@ class Recorrupted(EvenOdd):
         residual = result.unflatten(0, (2, -1)) - mean
         # This is the squared error against mean - signed/share, less the noise of that target.
         error = residual * (residual + 2 / share * signed) - difference.square()
-        return (weight * error).mean()
+        return torch.mean(weight * error)
 
     def _share(self, fraction: float) -> float:
         # The difference of alternate tilts holds signal, so only Noise2Noise is valid for them.

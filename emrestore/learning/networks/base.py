@@ -28,4 +28,4 @@ class Network(nn.Module):
 
 def cropped(tensor: Tensor, box: Box) -> Tensor:
     """View a box of a tensor's last axes."""
-    return tensor[(..., *box)]
+    return tensor[(slice(None),) * (tensor.ndim - len(box)) + box]
