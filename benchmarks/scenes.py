@@ -34,7 +34,7 @@ SIMULATED = {
         "content": {"membranes": 0.2, "filaments": 5, "particles": 1},
     },
 }
-_ANGLES_DEG = tuple(np.linspace(-60, 60, 41).tolist())
+ANGLES_DEG = tuple(np.linspace(-60, 60, 41).tolist())
 # The real pair is cut across its tilt axis: training gets the rows before this one.
 _REAL_TEST_ROW = 235
 
@@ -56,7 +56,7 @@ def write_scene(name: str, folder: Path, data: Path) -> None:
         rng = np.random.default_rng(scene["seed"] + index)
         density = cell_density(shape, scene["voxel"], rng, **scene["content"])
         pair = image_halves(
-            density, _ANGLES_DEG, scene["voxel"], scene["defocus"], scene["snr"], rng
+            density, ANGLES_DEG, scene["voxel"], scene["defocus"], scene["snr"], rng
         )
         for role in ("truth", "even", "odd"):
             path = folder / f"{name}_{part}_{role}.mrc"

@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
-import shlex
-import subprocess
 import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,9 +13,7 @@ from pyworkflow.object import Set
 from pyworkflow.protocol import GPU_LIST, STATUS_NEW, STEPS_PARALLEL, USE_GPU, params
 
 from emrestore.contract.errors import UserError
-from emrestore.contract.jobs import Outcome, job_text, outcome_path, read_outcome, to_json
-from emrestore.contract.options import COMMANDS
-from emrestore_plugin import Plugin
+from emrestore.contract.jobs import to_json
 from emrestore_plugin.conversion import Snapshot, file_name, path_of, read_set
 from emrestore_plugin.forms import in_form_words
 
@@ -267,33 +261,6 @@ class ProtEmrestoreBase(EMProtocol):
                 fresh.append(item)
             output = fresh
         self._updateOutputSet(output_name, output)
-
-    # The engine
-
-    def _run_engine(self, command: str, name: str, **values: Any) -> Outcome:
-        """Run one job. It succeeds only by its outcome, since a queue hides exit codes."""
-        on_gpu = self.usesGpu()
-        values["device"] = f"cuda:{self._stepsExecutor.getGpuList()[0]}" if on_gpu else "cpu"
-        job = Path(self._getExtraPath("jobs", f"{name}.json"))
-        job.parent.mkdir(exist_ok=True)
-        job.write_text(job_text(command, COMMANDS[command].from_mapping(values)))
-        outcome_path(job).unlink(missing_ok=True)
-        environment, workers = Plugin.getEnviron(), self.numberOfThreads.get() - 1
-        if workers > 1 and not self.useQueueForSteps():
-            environment["OMP_NUM_THREADS"] = str(max(1, len(os.sched_getaffinity(0)) // workers))
-        with contextlib.suppress(subprocess.CalledProcessError):
-            python = shlex.quote(str(Plugin.engine_python()))
-            self.runJob(python, f"-I -m emrestore run {shlex.quote(str(job))}", env=environment)
-        # Listing the folder refreshes a network file system's view of what a node wrote.
-        if outcome_path(job).name not in os.listdir(job.parent):
-            raise UserError(
-                f"The engine ended without a result for {name}. It may have been killed, or have "
-                "run out of time or memory: see the logs. Continue tries again."
-            )
-        outcome = read_outcome(outcome_path(job))
-        if outcome.problems:
-            raise UserError("\n".join(outcome.problems))
-        return outcome
 
     def _failure_summary(self) -> list[str]:
         lines = [f"{ts_id}: {message}" for ts_id, message in self.failures().items()]

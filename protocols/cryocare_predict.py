@@ -14,6 +14,7 @@ from tomo.objects import SetOfTomograms
 from emrestore.contract.jobs import Record, read_record
 from emrestore.contract.options import CheckOptions, PredictionOptions
 from emrestore_plugin.conversion import file_name, link_halves, read_set
+from emrestore_plugin.engine import run_engine
 from emrestore_plugin.forms import add_options, read_options
 from emrestore_plugin.protocols.base import Offer, Work
 from emrestore_plugin.protocols.halves_input import ProtEmrestoreHalvesBase
@@ -56,8 +57,10 @@ class ProtEmrestoreCryocarePredict(ProtEmrestoreHalvesBase):
 
     def _process(self, name: str, work: Work) -> Any:
         links = link_halves(work.detail, Path(self._getExtraPath("halves")))
+        # Without its record, the engine does not keep an earlier result.
+        self._result_path(name).with_suffix(".result.json").unlink(missing_ok=True)
         files = {"even": links.even, "odd": links.odd, "output": self._result_path(name)}
-        outcome = self._run_engine("denoise", name, overwrite=True, **files, **self._settings())
+        outcome = run_engine(self, "denoise", name, overwrite=True, **files, **self._settings())
         tomogram, snr = work.source.clone(), outcome.items[0].figures["snr"]
         tomogram.setLocation(str(self._result_path(name)))
         tomogram.setHalfMaps([])

@@ -15,6 +15,7 @@ from emrestore.contract.options import CheckOptions, TrainingOptions
 from emrestore.contract.pairing import PairPaths
 from emrestore.contract.plots import snr_text
 from emrestore_plugin.conversion import link_halves, path_of
+from emrestore_plugin.engine import run_engine
 from emrestore_plugin.forms import add_options, read_options
 from emrestore_plugin.objects import EmrestoreModel
 from emrestore_plugin.protocols.base import Offer, Work
@@ -121,8 +122,8 @@ class ProtEmrestoreCryocareTrain(ProtEmrestoreHalvesBase):
         extra = Path(self._getExtraPath())
         links = [link_halves(work.detail, extra / "halves") for work in chosen.values()]
         files = {role: [getattr(p, role) for p in links if getattr(p, role)] for role in _ROLES}
-        outcome = self._run_engine(
-            "train", "train", output=extra, overwrite=True, **files, **self._settings()
+        outcome = run_engine(
+            self, "train", "train", output=extra, overwrite=True, **files, **self._settings()
         )
         figures = outcome.model.figures if outcome.model else {}
         return EmrestoreModel.from_figures(str(extra / "model.safetensors"), figures)

@@ -10,6 +10,7 @@ from pyworkflow.protocol import params
 
 from emrestore.contract.errors import UserError
 from emrestore.contract.options import ARCHIVE_ENDINGS, CheckOptions
+from emrestore_plugin.engine import run_engine
 from emrestore_plugin.objects import EmrestoreModel
 from emrestore_plugin.protocols.base import Offer, ProtEmrestoreBase, Work
 
@@ -81,7 +82,7 @@ class ProtEmrestoreImportModel(ProtEmrestoreBase):
 
     def _process(self, name: str, work: Work) -> EmrestoreModel:
         (source,) = work.files
-        outcome = self._run_engine("doctor", name, model=source)
+        outcome = run_engine(self, "doctor", name, model=source)
         figures = outcome.model.figures if outcome.model else {}
         figures["voxel_size_angstrom"] = (
             figures["voxel_size_angstrom"] or self.voxel_size_angstrom.get()

@@ -48,7 +48,7 @@ class MrcVolume:
 
     def _map(self, dtype: np.dtype[Any]) -> NDArray[Any]:
         try:
-            source = self._unpacked.name if mrc_header.is_compressed(self.path) else self.path
+            source = self._unpacked.name if mrc_header.is_compressed(self.path) else str(self.path)
             return np.asarray(np.memmap(source, dtype, "r", self.header.data_offset, self.shape))
         except (OSError, ValueError, EOFError, zlib.error) as error:
             raise mrc_header.unreadable(self.path, error) from error

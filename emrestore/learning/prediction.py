@@ -21,6 +21,8 @@ _PROBE = 0.1
 _SNR_VOXELS, _FEWEST_PARTS = 2**21, 12
 # cuDNN indexes a tensor with 32 bits. No tensor takes more than half of a tile's memory.
 _MAX_TILE_BYTES = 2 * 4 * (2**31 - 1)
+# A GPU's tile and its result pass through the host's memory, at 16 bytes a voxel.
+_MAX_HOST_VOXELS = 2**26
 
 
 class Predictor:
@@ -40,6 +42,8 @@ class Predictor:
         self._dtype = torch.float16 if device.type == "cuda" and not stored else torch.float32
         memory = tile_memory_gb * 1e9 if tile_memory_gb else devices.working_bytes(device)
         voxels = int(min(memory, _MAX_TILE_BYTES) / self._network.prediction_bytes_per_voxel)
+        if tile_memory_gb is None:
+            voxels = min(voxels, _MAX_HOST_VOXELS)
         self.tiling = Tiling(pair.shape, self._network.stride, self._network.reach, voxels)
 
     def restore(self) -> Iterator[tuple[Box, NDArray[np.float32]]]:

@@ -2,9 +2,8 @@
 
 import itertools
 import math
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,13 +11,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from emrestore.contract.errors import UserError
-from emrestore.contract.volumes import Box, Shape, Volume, whole
-from emrestore.learning.padding import find_padding
+from emrestore.contract.volumes import Box, Shape, Volume
 from emrestore.learning.pairs import Cells, HalfPair, Level, tilt_axis
+from emrestore.learning.scanning import binned_sums, block_sides, scan
 from emrestore.quality import halves
 
 _BINNED_VOXELS = 2**20
-_SAMPLED_VOXELS = 2**20
 _MAX_CELLS = 2**15
 _BLOCK_SIDE, _BLOCKS = 64, 6
 # In fewer voxels, the agreement of true halves is not reliably above chance.
@@ -33,31 +31,16 @@ class Names(NamedTuple):
     mask: str = "mask"
 
 
-class _Layer(NamedTuple):
-    """What one layer of bins contributes."""
-
-    sums: NDArray[np.float64]  # (2, y, x), over the voxels that are not padding
-    counts: NDArray[np.float64]  # (y, x), of those voxels
-    usable: NDArray[np.bool_]  # (y, x)
-    sample: NDArray[np.float64]  # (2, n)
-
-
 def survey(even: Volume, odd: Volume, mask: Volume | None, names: Names, trust: bool) -> HalfPair:
     """Check and measure two halves. `trust` skips the checks that could misjudge true halves."""
     shape = tuple(even.shape)
-    bins = _block_sides(shape, _BINNED_VOXELS)
-    with ThreadPoolExecutor(min(8, torch.get_num_threads())) as pool:
-        starts = range(0, shape[0], bins[0])
-        layers = list(pool.map(lambda z: _scan(even, odd, mask, names, z, bins), starts))
-    counts = np.stack([layer.counts for layer in layers])
-    sample = np.concatenate([layer.sample for layer in layers], axis=1)
+    bins = block_sides(shape, _BINNED_VOXELS)
+    sums, counts, usable, sample = scan((even, odd, mask), names, bins)
     levels = _level(sample[0], names.even), _level(sample[1], names.odd)
-    usable = np.stack([layer.usable for layer in layers])
     if not usable.any():
         raise UserError(f"{names.mask} selects nothing to train on. It must be above 0 somewhere.")
     pair = HalfPair(even, odd, mask, levels, _cells(usable, bins), counts.sum() < math.prod(shape))
 
-    sums = np.stack([layer.sums for layer in layers], axis=1)
     binned = np.stack([(s - counts * v.mean) / v.std for s, v in zip(sums, levels, strict=True)])
     blocks = torch.stack([pair.read(box)[0] for box in _sample_blocks(shape, counts, bins)])
     # Gold would outweigh everything else.
@@ -70,61 +53,6 @@ def survey(even: Volume, odd: Volume, mask: Volume | None, names: Names, trust: 
         mirror_axes=halves.mirror_axes(blocks),
         same_views=not halves.views_differ(blocks, tilt_axis(shape)),
     )
-
-
-def _block_sides(shape: Shape, most_blocks: int) -> Shape:
-    """Give the smallest sides, alike where the shape allows, that cut it into so few blocks."""
-    for side in itertools.count(1):
-        sides = tuple(max(1, min(side, size // 8)) for size in shape)
-        if math.prod(-(-size // s) for size, s in zip(shape, sides, strict=True)) <= most_blocks:
-            break
-    return sides
-
-
-def _binned(plane: NDArray[Any], sides: Shape) -> NDArray[np.float64]:
-    for axis, side in enumerate(sides):
-        plane = np.add.reduceat(plane, range(0, plane.shape[axis], side), axis, np.float64)
-    return plane
-
-
-def _scan(
-    even: Volume, odd: Volume, mask: Volume | None, names: Names, start: int, bins: Shape
-) -> _Layer:
-    """Read the planes of one layer of bins, one at a time, since a plane can be large."""
-    shape = tuple(even.shape)
-    totals, live = np.zeros((2, *shape[1:])), np.zeros(shape[1:], np.int32)
-    wanted = np.zeros(shape[1:], bool)
-    every = max(1, math.prod(shape) // _SAMPLED_VOXELS) | 1
-    samples = []
-    for z in range(start, min(start + bins[0], shape[0])):
-        box = (slice(z, z + 1), *whole(shape)[1:])
-        planes = even[box][0], odd[box][0]
-        for plane, name in zip(planes, names, strict=False):
-            _check_finite(plane, z, name)
-        padding = find_padding(*planes)
-        keep = np.True_ if padding is None else ~padding
-        for total, plane in zip(totals, planes, strict=True):
-            total += plane if padding is None else plane * keep
-        live += keep
-        if mask is not None:
-            _check_finite(mask[box][0], z, names.mask)
-            wanted |= (mask[box][0] > 0) & keep
-        pick = slice(z * 7919 % every, None, every)
-        sample = np.array([plane.flat[pick] for plane in planes], np.float64)
-        samples.append(sample if padding is None else sample[:, ~padding.flat[pick]])
-    counts = _binned(live, bins[1:])
-    usable = (counts if mask is None else _binned(wanted, bins[1:])) > 0
-    sums = np.stack([_binned(total, bins[1:]) for total in totals])
-    return _Layer(sums, counts, usable, np.concatenate(samples, axis=1))
-
-
-def _check_finite(plane: NDArray[Any], z: int, name: str) -> None:
-    if plane.dtype.kind == "f" and not np.isfinite(plane).all():
-        y, x = np.argwhere(~np.isfinite(plane))[0]
-        raise UserError(
-            f"{name} holds NaN or infinite values, the first at z={z}, y={y}, x={x} (from 0). "
-            "Replace them, or reconstruct it again."
-        )
 
 
 def _level(sample: NDArray[np.float64], name: str) -> Level:
@@ -141,8 +69,10 @@ def _level(sample: NDArray[np.float64], name: str) -> Level:
 
 def _cells(usable: NDArray[np.bool_], bins: Shape) -> Cells:
     """Coarsen the grid, so that thousands of tomograms' grids fit in memory."""
-    sides = _block_sides(usable.shape, _MAX_CELLS)
-    return Cells(_binned(usable, sides) > 0, tuple(a * b for a, b in zip(bins, sides, strict=True)))
+    sides = block_sides(usable.shape, _MAX_CELLS)
+    return Cells(
+        binned_sums(usable, sides) > 0, tuple(a * b for a, b in zip(bins, sides, strict=True))
+    )
 
 
 def _sample_blocks(shape: Shape, counts: NDArray[np.float64], bins: Shape) -> list[Box]:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
+import numpy as np
+
 from emrestore.contract.errors import UserError
 from emrestore.contract.volumes import Box, Shape, box_shape, grown, relative, round_up, whole
 from emrestore.learning.devices import is_out_of_memory
@@ -47,14 +49,18 @@ class Tiling:
         region = region or whole(self.shape)
         choices = [self._cuts(side, size) for side, size in zip(region, self.shape, strict=True)]
 
-        def cost(cuts: tuple[list[Tile], ...]) -> tuple[int, int]:
-            lengths = [[box_shape(tile.source)[0] for tile in axis] for axis in cuts]
-            excess = max(0, math.prod(map(max, lengths)) - self.max_voxels)
-            return excess, math.prod(map(sum, lengths))
-
+        lengths = [[[box_shape(t.source)[0] for t in cut] for cut in axis] for axis in choices]
+        # Every combination of cuts is weighed at once, as outer products over the axes.
+        largest, total = (
+            math.prod(np.ix_(*([float(measure(cut)) for cut in axis] for axis in lengths)))
+            for measure in (max, sum)
+        )
+        excess = np.maximum(0, largest - self.max_voxels)
+        cost = np.where(excess == excess.min(), total, np.inf)
+        best = [axis[i] for axis, i in zip(choices, np.unravel_index(cost.argmin(), cost.shape))]
         return [
             Tile(tuple(t.source[0] for t in sides), tuple(t.target[0] for t in sides))
-            for sides in itertools.product(*min(itertools.product(*choices), key=cost))
+            for sides in itertools.product(*best)
         ]
 
     def _cuts(self, side: slice, size: int) -> list[list[Tile]]:

@@ -8,6 +8,7 @@ from scipy import ndimage
 
 from emrestore import UserError
 from emrestore.contract.geometry import TiltGeometry
+from emrestore.learning import scanning
 from emrestore.learning.padding import find_padding
 from emrestore.tomography.filters import ramp_filter
 from emrestore.tomography.projection import Projector
@@ -117,3 +118,15 @@ def test_alternate_tilts_are_recognised(step_deg):
         halves.append(projector.back_project(ramp_filter(images)).numpy())
     assert not surveyed(*halves).same_views
     assert surveyed(*scene(SHAPE)[:2]).same_views
+
+
+def test_wide_planes_are_scanned_in_bands_with_the_same_result(monkeypatch):
+    even, odd = (half.copy() for half in scene((16, 200, 48))[:2])
+    volumes, names, bins = (even, odd, even > 3), ("even", "odd", "mask"), (3, 5, 4)
+    whole = scanning.scan(volumes, names, bins)
+    monkeypatch.setattr(scanning, "_BAND_PIXELS", 1)
+    assert all(map(np.array_equal, whole[:3], scanning.scan(volumes, names, bins)))
+    assert whole.sums[0, 1, 20, 2] == pytest.approx(even[3:6, 100:105, 8:12].sum(), rel=1e-4)
+    even[2, 190, 7] = np.nan
+    with pytest.raises(UserError, match="z=2, y=190, x=7"):
+        scanning.scan(volumes, names, bins)

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 import emrestore
 from emrestore.contract.volumes import box_shape
-from emrestore.learning import devices
 from emrestore.learning.methods.cryocare import Published, Recorrupted
 from emrestore.learning.model import Model, ModelInfo
 from emrestore.learning.networks import unet
@@ -98,9 +97,8 @@ def test_no_memory_at_all_is_a_message_and_other_errors_pass():
 
 @pytest.mark.parametrize("free_gb", [11, 40, 80, 800])
 @pytest.mark.parametrize(("preset", "floats_per_voxel"), [(Recorrupted, 4), (Published, 8)])
-def test_no_tensor_reaches_2_to_the_31(free_gb, preset, floats_per_voxel, monkeypatch):
-    monkeypatch.setattr(devices, "working_bytes", lambda _: free_gb * 10**9)
+def test_no_tensor_reaches_2_to_the_31(free_gb, preset, floats_per_voxel):
     model = Model(random_network(**preset.architecture), ModelInfo(preset.architecture))
-    small = Predictor(model, surveyed(*scene()[:2]), CPU, None).tiling
+    small = Predictor(model, surveyed(*scene()[:2]), CPU, free_gb).tiling
     tiles = Tiling((500, 1024, 1440), small.stride, small.reach, small.max_voxels).plan()
     assert max(math.prod(box_shape(tile.source)) for tile in tiles) * floats_per_voxel < 2**31

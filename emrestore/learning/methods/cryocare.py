@@ -56,8 +56,7 @@ class EvenOdd:
         on_device(self.network, device)
 
         sizes = self.sizes[device.type]
-        self._side, self._batch = options.patch or sizes.patch, options.batch or sizes.batch
-        self.options = replace(options, patch=self._side, batch=self._batch)
+        self._side = options.patch or sizes.patch
         self._patches = Patches(pairs, self._patch_sides(), self.network.stride, held_out=False)
         if not self._patches.voxels:
             raise UserError(
@@ -66,12 +65,17 @@ class EvenOdd:
             )
         self.fewest_planes = self._patches.shape[0] // self.network.stride
         self._patch_voxels = math.prod(self._patches.shape)
+        self._batch = options.batch or self._default_batch(sizes.batch)
+        self.options = replace(options, patch=self._side, batch=self._batch)
         batches = max(1, min(64, sizes.pool_voxels // (self._patch_voxels * self._batch)))
         self._pool_size, self._batches_per_pool = batches * self._batch, batches
         self._pool = PatchPool(self._load_pool, batches * sizes.reuse, device)
 
     def _patch_sides(self) -> Shape:
         return (self._side,) * 3
+
+    def _default_batch(self, most: int) -> int:
+        return most
 
     def _rng(self, stream: int, index: int) -> np.random.Generator:
         return np.random.default_rng([self.options.seed, stream, index])
@@ -172,13 +176,21 @@ class Recorrupted(EvenOdd):
     architecture = {"name": "subvoxel", "channels": 16, "coarse_channels": 64, "blocks": 2}  # noqa: RUF012
     sizes = {"cpu": _Sizes(64, 1, 2**21, 1), "cuda": _Sizes(96, 8, 2**25, 8)}  # noqa: RUF012
     _FIRST_SHARE, _LAST_SHARE = 1.0, 0.4
-    _VALIDATIONS = 16
+    _VALIDATIONS, _VISITS_PER_VOXEL, _ENOUGH_STEPS = 16, 60, 4000
 
     def _patch_sides(self) -> Shape:
         # Noise and streaks run across the tilt axis, so that is where a wide patch pays.
         short = min(self._side, max(20, self._side // 3))
         thin_axes = {tilt_axis(pair.shape) for pair in self._pairs}
         return tuple(short if thin_axes == {axis} else self._side for axis in range(3))
+
+    @property
+    def _default_patches(self) -> float:
+        return self._VISITS_PER_VOXEL * self._patches.voxels / self._patch_voxels
+
+    def _default_batch(self, most: int) -> int:
+        # A large batch would get through little data in too few steps to converge.
+        return max(1, min(most, int(self._default_patches / self._ENOUGH_STEPS)))
 
     @cached_property
     def _same_views(self) -> bool:
@@ -195,8 +207,8 @@ class Recorrupted(EvenOdd):
 
     def budget(self) -> Budget:
         """Give the user's budget, or enough steps to visit each voxel so often."""
-        visits = 60 * self._patches.voxels / (self._patch_voxels * self._batch)
-        return self._budget(Budget(steps=min(30_000, max(300, round(visits))), seconds=420))
+        steps = min(30_000, max(300, round(self._default_patches / self._batch)))
+        return self._budget(Budget(steps, seconds=420))
 
     def optimisers(self) -> list[torch.optim.Optimizer]:
         """Give Muon for the weights and Adam for the biases."""
