@@ -56,7 +56,7 @@ class Benchmark:
         predictor = Predictor(emrestore.load_model(model), pair, torch.device("cpu"), 4)
         if scene == "real":
             parts = predictor.held_out_sums(whole(even.shape))
-            signal, _, error = sum(part.sums.sum(axis=0) for part in parts) / even.size
+            signal, _, error = sum(part.totals for part in parts) / even.size
             return {"db": round(10 * math.log10(signal / error), 3), "error": round(error, 5)}
         result, truth = np.empty_like(even), mrcfile.read(self.work / f"{scene}_test_truth.mrc")
         for box, values in predictor.restore():

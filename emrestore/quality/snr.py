@@ -19,6 +19,8 @@ from scipy.fft import dctn
 #: Shells are 0.05 cycles a voxel wide. The last holds the corners, beyond Nyquist.
 SHELLS = 11
 _SHELL_WIDTH = 0.05
+# A thin part places a coefficient only to within half a bin, so shells are summed both ways.
+_BIN_OFFSETS = (0.0, 0.5)
 # Parts are the units of the jackknife. They must be wider than most things in a tomogram.
 _PART_SIDE = 64
 
@@ -52,10 +54,15 @@ class Snr:
 
 
 class PartSums(NamedTuple):
-    """The `(shell, 3)` sums of signal, noise and error over one part of a region."""
+    """The `(offset, 3, shell)` sums of signal, noise and error over one part of a region."""
 
     sums: NDArray[np.float64]
     voxels: int
+
+    @property
+    def totals(self) -> NDArray[np.float64]:
+        """Signal, noise and error over all shells."""
+        return np.asarray(self.sums[0].sum(axis=-1))
 
 
 def shell_sums(fields: NDArray[np.float32], parts: int) -> list[PartSums]:
@@ -79,10 +86,13 @@ def shell_sums(fields: NDArray[np.float32], parts: int) -> list[PartSums]:
 
 def _part_sums(fields: NDArray[np.float32]) -> PartSums:
     m, d, r, q = dctn(fields, axes=(1, 2, 3), norm="ortho").reshape(4, -1)
-    z, y, x = np.ix_(*(np.arange(size) / (2 * size) for size in fields.shape[1:]))
-    shell = np.minimum(np.sqrt(z**2 + y**2 + x**2) / _SHELL_WIDTH, SHELLS - 1).astype(int).ravel()
     terms = m * m - d * d, d * d, (r - m) ** 2 + 2 * q * d - d * d
-    return PartSums(np.stack([np.bincount(shell, term, SHELLS) for term in terms], -1), m.size)
+    sums = []
+    for offset in _BIN_OFFSETS:
+        z, y, x = np.ix_(*((np.arange(size) + offset) / (2 * size) for size in fields.shape[1:]))
+        shell = np.minimum(np.sqrt(z**2 + y**2 + x**2) / _SHELL_WIDTH, SHELLS - 1).astype(int)
+        sums.append([np.bincount(shell.ravel(), term, SHELLS) for term in terms])
+    return PartSums(np.array(sums), m.size)
 
 
 def estimate_snr(parts: Sequence[PartSums]) -> Snr | None:
@@ -90,21 +100,25 @@ def estimate_snr(parts: Sequence[PartSums]) -> Snr | None:
     parts = [part for part in parts if part.sums.any()]
     if len(parts) < 4:
         return None
-    signal, noise, error = np.stack([part.sums for part in parts]).transpose(2, 0, 1)
-    before = _ratio(signal.sum(1), noise.sum(1))
-    after = _ratio(signal.sum(1), error.sum(1))
-    gain = _ratio(noise.sum(1), error.sum(1))
+    signal, noise, error = np.array([part.totals for part in parts]).T
+    before, after, gain = _ratio(signal, noise), _ratio(signal, error), _ratio(noise, error)
     if before is None or after is None or gain is None:
         return None
+    by_shell = np.array([part.sums for part in parts]).T
     shells = [
-        Shell(
-            round((i + 0.5) * _SHELL_WIDTH, 3),
-            _ratio(signal[:, i], noise[:, i]),
-            _ratio(signal[:, i], error[:, i]),
-        )
-        for i in range(SHELLS - 1)
+        Shell(round((i + 0.5) * _SHELL_WIDTH, 3), _shell_ratio(s, n), _shell_ratio(s, e))
+        for i, (s, n, e) in enumerate(by_shell[:-1])
     ]
     return Snr(before, after, gain, shells, sum(part.voxels for part in parts))
+
+
+def _shell_ratio(above: NDArray[np.float64], below: NDArray[np.float64]) -> Decibels | None:
+    """Give a ratio of `(offset, part)` sums. How the offsets disagree adds to its error."""
+    both = _ratio(above.sum(axis=0), below.sum(axis=0))
+    first, second = map(_ratio, above, below)
+    if both is None or first is None or second is None:
+        return None
+    return Decibels(both.db, round(math.hypot(both.standard_error, (first.db - second.db) / 2), 3))
 
 
 def _ratio(above: NDArray[np.float64], below: NDArray[np.float64]) -> Decibels | None:

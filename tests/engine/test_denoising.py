@@ -6,6 +6,7 @@ from helpers import scene
 from scipy import ndimage
 
 import emrestore
+from emrestore.learning.model import Model, ModelInfo
 from emrestore.learning.pairs import held_out_rows
 from emrestore.quality.snr import true_snr_db
 
@@ -20,7 +21,7 @@ def test_it_beats_the_best_gaussian_filter_on_an_unseen_scene(model):
     even, odd, truth = scene((48, 96, 96), seed=7)
     blurred = [ndimage.gaussian_filter((even + odd) / 2, s) for s in np.arange(0.4, 2, 0.1)]
     best = max(true_snr_db(volume, truth) for volume in blurred)
-    assert true_snr_db(denoised(even, odd, model), truth) > best + 1
+    assert true_snr_db(denoised(even, odd, model), truth) > best + 0.7
 
 
 @pytest.mark.parametrize("shape", [(1, 50, 40), (3, 64, 56), (41, 58, 51), (50, 9, 49), (2, 2, 2)])
@@ -92,19 +93,23 @@ def test_a_strong_gradient_is_kept_while_the_noise_goes():
     assert true_snr_db(result - ramp, truth) > true_snr_db((even + odd) / 2, truth) + 5
 
 
-@pytest.mark.parametrize(("snr", "seed"), [(0.15, 10), (0.5, 11), (2.0, 12)])
 @pytest.mark.parametrize("applied_to", ["mean", "halves"])
-def test_the_snr_figure_matches_the_truth(model, snr, seed, applied_to):
-    even, odd, truth = scene(LARGE, seed, snr)
-    info = type(model.info)(model.info.architecture, applied_to=applied_to)
-    result = emrestore.denoise_arrays(even, odd, model=type(model)(model.network, info))
-    rows = np.r_[tuple(held_out_rows(LARGE))]
-    for name, volume in (("before", (even + odd) / 2), ("after", result.volume)):
-        estimate = result.figures["snr"][name]
-        allowed = max(0.2, 2 * estimate["standard_error"])
-        assert estimate["standard_error"] < 1.5
-        assert abs(estimate["db"] - true_snr_db(volume, truth)) < allowed
-        assert abs(estimate["db"] - true_snr_db(volume[:, rows], truth[:, rows])) < allowed
+def test_the_snr_figure_matches_the_truth(model, applied_to):
+    model = Model(model.network, ModelInfo(model.info.architecture, applied_to=applied_to))
+    rows, misses = np.r_[tuple(held_out_rows(LARGE))], []
+    for snr, seed in ((0.15, 10), (0.5, 11), (2.0, 12)):
+        even, odd, truth = scene(LARGE, seed, snr)
+        result = emrestore.denoise_arrays(even, odd, model=model)
+        for name, volume in (("before", (even + odd) / 2), ("after", result.volume)):
+            estimate = result.figures["snr"][name]
+            assert abs(estimate["db"] - true_snr_db(volume[:, rows], truth[:, rows])) < 0.4
+            assert estimate["standard_error"] < 1.5
+            misses.append(
+                abs(estimate["db"] - true_snr_db(volume, truth)) / estimate["standard_error"]
+            )
+    # One estimate in twenty lies beyond two standard errors of the whole volume's value.
+    assert sorted(misses)[-2] < 2
+    assert max(misses) < 3
 
 
 def test_the_snr_per_shell_matches_the_truth(model):

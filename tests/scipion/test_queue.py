@@ -83,7 +83,7 @@ def slurm(shared_project):
         daemons += [subprocess.Popen([name, "-D"]) for name in ("slurmctld", "slurmd")]
         until(lambda: b"idle" in subprocess.run(["sinfo"], capture_output=True).stdout)
         hosts.write_text(sandbox.HOSTS + QUEUE)
-        shared_project._loadHosts(str(hosts))
+        shared_project._loadHosts(None)
         yield folder / "jobs.txt"
     finally:
         hosts.write_text(sandbox.HOSTS)
