@@ -54,22 +54,17 @@ class Snr:
 
 
 class PartSums(NamedTuple):
-    """The `(offset, 3, shell)` sums of signal, noise and error over one part of a region."""
+    """Sums of signal, noise and error over one part of a region."""
 
-    sums: NDArray[np.float64]
+    totals: NDArray[np.float64]  # (3,)
+    by_shell: NDArray[np.float64]  # (offset, 3, shell)
     voxels: int
-
-    @property
-    def totals(self) -> NDArray[np.float64]:
-        """Signal, noise and error over all shells."""
-        return np.asarray(self.sums[0].sum(axis=-1))
 
 
 def shell_sums(fields: NDArray[np.float32], parts: int) -> list[PartSums]:
     """Sum signal, noise and error over the shells of at least `parts` parts of a region.
 
-    `fields` is `(4, z, y, x)`: m, d, r and q. The cosine transform keeps the totals, and
-    does not mistake a part's faces for edges.
+    `fields` is `(4, z, y, x)`: m, d, r and q.
     """
     counts = [max(1, size // _PART_SIDE) for size in fields.shape[1:]]
     while math.prod(counts) < parts:
@@ -84,27 +79,42 @@ def shell_sums(fields: NDArray[np.float32], parts: int) -> list[PartSums]:
     return [_part_sums(fields[:, z, y, x]) for z, y, x in itertools.product(*cuts)]
 
 
+def _terms(fields: NDArray[np.float32]) -> tuple[NDArray[np.float32], ...]:
+    m, d, r, q = fields.reshape(4, -1)
+    return m * m - d * d, d * d, (r - m) ** 2 + 2 * q * d - d * d
+
+
 def _part_sums(fields: NDArray[np.float32]) -> PartSums:
-    m, d, r, q = dctn(fields, axes=(1, 2, 3), norm="ortho").reshape(4, -1)
-    terms = m * m - d * d, d * d, (r - m) ** 2 + 2 * q * d - d * d
-    sums = []
+    totals = np.array([term.sum(dtype=np.float64) for term in _terms(fields)])
+    # Without a taper, strong high-frequency noise leaks into the lowest shells.
+    for taper in np.ix_(*map(_taper, fields.shape[1:])):
+        fields = fields * taper
+    terms, sums = _terms(dctn(fields, axes=(1, 2, 3), norm="ortho")), []
     for offset in _BIN_OFFSETS:
         z, y, x = np.ix_(*((np.arange(size) + offset) / (2 * size) for size in fields.shape[1:]))
         shell = np.minimum(np.sqrt(z**2 + y**2 + x**2) / _SHELL_WIDTH, SHELLS - 1).astype(int)
         sums.append([np.bincount(shell.ravel(), term, SHELLS) for term in terms])
-    return PartSums(np.array(sums), m.size)
+    return PartSums(totals, np.array(sums), fields[0].size)
+
+
+def _taper(size: int) -> NDArray[np.float32]:
+    """Fade out the outer quarters of an axis, unless it is too short to spare them."""
+    if size < 32:
+        return np.ones(size, np.float32)
+    from_face = np.minimum(np.arange(size), np.arange(size)[::-1]) + 0.5
+    return np.asarray(np.sin(np.pi / 2 * np.minimum(1, 4 * from_face / size)), np.float32)
 
 
 def estimate_snr(parts: Sequence[PartSums]) -> Snr | None:
     """Turn `shell_sums` into figures. None if the region is too small or noisy to tell."""
-    parts = [part for part in parts if part.sums.any()]
+    parts = [part for part in parts if part.totals.any()]
     if len(parts) < 4:
         return None
     signal, noise, error = np.array([part.totals for part in parts]).T
     before, after, gain = _ratio(signal, noise), _ratio(signal, error), _ratio(noise, error)
     if before is None or after is None or gain is None:
         return None
-    by_shell = np.array([part.sums for part in parts]).T
+    by_shell = np.array([part.by_shell for part in parts]).T
     shells = [
         Shell(round((i + 0.5) * _SHELL_WIDTH, 3), _shell_ratio(s, n), _shell_ratio(s, e))
         for i, (s, n, e) in enumerate(by_shell[:-1])

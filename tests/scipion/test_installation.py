@@ -1,7 +1,6 @@
 """Real installations into fresh environments, outside the checkout."""
 
 import os
-import shlex
 import shutil
 import subprocess
 import sys
@@ -53,9 +52,8 @@ class Site:
 
     def problems(self):
         script = "import pwem, emrestore_plugin as p; pwem.Domain.getProtocols(); "
-        return self.scipion(
-            "python", "-c", shlex.quote(script + "print(p.Plugin.validateInstallation())")
-        )
+        script += "print(p.Plugin.validateInstallation())"
+        return run(self.python, "-c", script, env=self.environment, cwd=self.folder)
 
     def engine_package(self):
         (python,) = self.engine.glob("emrestore-*/env/bin/python")
