@@ -91,7 +91,7 @@ def main():
             [*driver, even, odd, work / "large", *flags.split()], arguments.cores, PEER_ENVIRONMENT
         )
         # These are the fewest tiles that fit in 24 GB, and so the fastest.
-        results["cryocare"] = cryocare(even, odd, work / "large/2.tar.gz", [1, 2, 2], arguments)
+        results["cryocare"] = cryocare(even, odd, work / "large/2.tar.gz", [1, 1, 2], arguments)
         results["ratio"] = round(results["cryocare"]["seconds"] / runs[1]["seconds"], 1)
         results["emrestore_with_its_model"] = ours(even, odd, work / "large/2.tar.gz", arguments)
     if arguments.topaz:

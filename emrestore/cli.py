@@ -1,5 +1,8 @@
 """The command line: flags or a job file become a command, and problems become exit codes."""
 
+# Scipion's Python 3.8 has this command too, and must get as far as `_require_engine`.
+from __future__ import annotations
+
 import importlib.util
 import sys
 from collections.abc import Sequence
@@ -48,8 +51,9 @@ def _usage() -> str:
 def _require_engine() -> None:
     if not all(importlib.util.find_spec(name) for name in ("torch", "tyro", "safetensors")):
         raise UserError(
-            f"{sys.executable} lacks the engine's libraries. In emrestore's source folder, run: "
-            'pip install ".[engine]"'
+            f"{sys.executable} lacks the engine's libraries. With Scipion, use the command in "
+            "EMRESTORE_HOME/env/bin. Otherwise, with Python 3.10 or later and in emrestore's "
+            'source folder, run: pip install ".[engine]"'
         )
 
 

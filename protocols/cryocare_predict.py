@@ -101,9 +101,10 @@ class ProtEmrestoreCryocarePredict(ProtEmrestoreHalvesBase):
             )
             lines.append(
                 f"Median SNR {statistics.median(before):.1f} dB before, "
-                f"{statistics.median(after):.1f} dB after. "
-                f"Gains run from {min(gains):.1f} to {max(gains):.1f} dB."
+                f"{statistics.median(after):.1f} dB after."
             )
+        if len(measured) > 1:
+            lines.append(f"Gains run from {min(gains):.1f} to {max(gains):.1f} dB.")
         notes = dict.fromkeys(note for one in figures for note in one["notes"])
         advice = "For viewing, picking and segmenting. Average the raw data."
         return [*lines, *notes, advice, *self._failure_summary()]

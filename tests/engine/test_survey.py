@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage
 
+import emrestore
 from emrestore import UserError
 from emrestore.contract.geometry import TiltGeometry
 from emrestore.learning import scanning
@@ -116,7 +117,9 @@ def test_alternate_tilts_are_recognised(step_deg):
         images = projector.project(truth)
         images += 2 * images.std() * torch.randn(images.shape, generator=generator)
         halves.append(projector.back_project(ramp_filter(images)).numpy())
-    assert not surveyed(*halves).same_views
+    result = emrestore.denoise_arrays(*halves, steps=2, patch=16)
+    assert (result.model.info.applied_to, result.figures["snr"]) == ("halves", None)
+    assert "alternate tilts" in result.figures["no_snr_because"]
     assert surveyed(*scene(SHAPE)[:2]).same_views
 
 

@@ -96,7 +96,7 @@ def test_no_memory_at_all_is_a_message_and_other_errors_pass():
 
 
 @pytest.mark.parametrize("free_gb", [11, 40, 80, 800])
-@pytest.mark.parametrize(("preset", "floats_per_voxel"), [(Recorrupted, 4), (Published, 8)])
+@pytest.mark.parametrize(("preset", "floats_per_voxel"), [(Recorrupted, 4), (Published, 2)])
 def test_no_tensor_reaches_2_to_the_31(free_gb, preset, floats_per_voxel):
     model = Model(random_network(**preset.architecture), ModelInfo(preset.architecture))
     small = Predictor(model, surveyed(*scene()[:2]), CPU, free_gb).tiling

@@ -1,14 +1,15 @@
 """The residual U-Net of CSBDeep, which cryoCARE uses."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate, max_pool3d
 
-from emrestore.contract.volumes import Box, box_shape, coarser, relative
+from emrestore.contract.volumes import Box, Shape, box_shape, coarser, grown, relative
 from emrestore.learning.networks.base import Network, cropped
-from emrestore.learning.tiling import Tiling
+from emrestore.learning.tiling import Tile, Tiling
 
 _PIECE_VOXELS = 2**19
 
@@ -25,7 +26,7 @@ class UNet(Network):
         self._radius = kernel // 2
         self.stride = 2**depth
         self.reach = _reach(depth, self._radius)
-        self.prediction_bytes_per_voxel = 8.0 * channels
+        self.prediction_bytes_per_voxel = 3.5 * max(16, channels)
         self.training_bytes_per_voxel = 70.0 * channels
         self.layers = nn.ModuleDict()
 
@@ -53,41 +54,49 @@ class UNet(Network):
                 nn.init.xavier_uniform_(parameter, generator=generator)
 
     def forward(self, volumes: Tensor, keep: Box | None = None) -> Tensor:
-        """Restore `(batch, 1, z, y, x)` volumes whose sides are multiples of `stride`.
-
-        With `keep`, give only that box, in little memory. The top level is the widest and sees
-        the least far, so it is computed in small pieces, and its skip is computed twice.
-        """
+        """Restore `(batch, 1, z, y, x)` volumes whose sides are multiples of `stride`."""
         if keep is None:
-            skip = self._pair(_down(0), volumes)
-            return self._top(volumes, skip, self._below(max_pool3d(skip, 2)))
-        batch, _, *shape = volumes.shape
-        pieces = Tiling(tuple(shape), 2, 4 * self._radius, _PIECE_VOXELS)
-        pooled = volumes.new_empty(batch, *(n // 2 for n in shape), self.head.in_channels)
-        pooled = pooled.movedim(-1, 1)
-        for piece in replace(pieces, reach=2 * self._radius).plan():
-            skip = self._pair(_down(0), cropped(volumes, piece.source))
-            cropped(pooled, coarser(piece.target, 2))[:] = max_pool3d(cropped(skip, piece.keep), 2)
-        below = self._below(pooled)
-        result = volumes.new_empty(batch, 1, *box_shape(keep))
-        for piece in pieces.plan(keep):
-            part = cropped(volumes, piece.source)
-            part_below = cropped(below, coarser(piece.source, 2))
-            restored = self._top(part, self._pair(_down(0), part), part_below)
-            cropped(result, relative(piece.target, keep))[:] = cropped(restored, piece.keep)
-        return result
+            return volumes.add(self._whole(volumes, 0))
+        return cropped(volumes, keep).add(self._in_pieces(volumes, 0, keep))
 
-    def _below(self, features: Tensor, level: int = 1) -> Tensor:
+    def _whole(self, features: Tensor, level: int) -> Tensor:
         if level == self.depth:
             return self._pair(_MIDDLE, features)
         skip = self._pair(_down(level), features)
-        return self._rise(level, skip, self._below(max_pool3d(skip, 2), level + 1))
+        return self._rise(level, skip, self._whole(max_pool3d(skip, 2), level + 1))
+
+    def _in_pieces(self, features: Tensor, level: int, keep: Box) -> Tensor:
+        """Give a box of what `_whole` gives, in a tenth of the memory.
+
+        The network sees far, so its tiles must be large. But one level alone does not, so its wide
+        feature maps are computed in small pieces, and its skip twice instead of being stored.
+        """
+        if level == self.depth:
+            return cropped(self._pair(_MIDDLE, features), keep)
+        shape = tuple(features.shape[2:])
+        pieces = Tiling(shape, 2, 4 * self._radius, _PIECE_VOXELS >> level)
+
+        def down(piece: Tile) -> tuple[Box, Tensor]:
+            skip = self._pair(_down(level), cropped(features, piece.source))
+            return coarser(piece.target, 2), max_pool3d(cropped(skip, piece.keep), 2)
+
+        def up(piece: Tile) -> tuple[Box, Tensor]:
+            skip = self._pair(_down(level), cropped(features, piece.source))
+            risen = self._rise(
+                level, skip, cropped(below, coarser(relative(piece.source, needed), 2))
+            )
+            return relative(piece.target, keep), cropped(risen, piece.keep)
+
+        needed = grown(keep, pieces.reach, shape, 2)
+        pooled = map(down, replace(pieces, reach=2 * self._radius).plan())
+        halved = tuple(size // 2 for size in shape)
+        below = self._in_pieces(_joined(pooled, halved), level + 1, coarser(needed, 2))
+        return _joined(map(up, pieces.plan(keep)), box_shape(keep))
 
     def _rise(self, level: int, skip: Tensor, below: Tensor) -> Tensor:
-        return self._pair(_up(level), torch.cat([interpolate(below, scale_factor=2), skip], dim=1))
-
-    def _top(self, volumes: Tensor, skip: Tensor, below: Tensor) -> Tensor:
-        return volumes.add(self.head(self._rise(0, skip, below)))
+        joined = torch.cat([interpolate(below, scale_factor=2), skip], dim=1)
+        features = self._pair(_up(level), joined)
+        return features if level else self.head.forward(features)
 
     def _pair(self, names: tuple[str, str], features: Tensor) -> Tensor:
         for name in names:
@@ -96,6 +105,16 @@ class UNet(Network):
 
 
 _MIDDLE = ("middle_0", "middle_2")
+
+
+def _joined(pieces: Iterator[tuple[Box, Tensor]], shape: Shape) -> Tensor:
+    """Put pieces together, with channels last in memory."""
+    box, piece = next(pieces)
+    result = piece.new_empty(len(piece), *shape, piece.shape[1]).movedim(-1, 1)
+    cropped(result, box)[:] = piece
+    for box, piece in pieces:
+        cropped(result, box)[:] = piece
+    return result
 
 
 def _reach(depth: int, radius: int, margin: int = 0) -> int:
