@@ -69,7 +69,7 @@ def _usable_voxels(pair: HalfPair, region: Box) -> int:
 
 
 class PatchPool:
-    """Serves batches from a pool of patches on the device, while a thread reads the next pool.
+    """Serves batches from a pool of patches on the device. For a GPU, a thread reads ahead.
 
     Step n's batch depends only on the seed and n, so a resumed run sees what an unbroken one does.
     """
@@ -87,7 +87,9 @@ class PatchPool:
             ready = self._next is not None and self._next[0] == index
             pool = self._next[1].result() if self._next and ready else self._load(index)
             self._current = index, pool.to(self._device)
-            self._next = index + 1, self._reader.submit(self._load, index + 1)
+            # On the CPU a reader would only take cores from the step, and stall its threads.
+            if self._device.type != "cpu":
+                self._next = index + 1, self._reader.submit(self._load, index + 1)
         return self._current[1]
 
 

@@ -31,7 +31,7 @@ def report_png(
     total = sum(inches) + 2.2
     figure = Figure(figsize=(2 * _PANEL_INCHES + 1.2, total), dpi=100)
     spacing = {"height_ratios": inches, "hspace": 0.45 / np.mean(inches), "wspace": 0.11}
-    margins = {"left": 0.06, "right": 0.99, "bottom": 0.55 / total, "top": 1 - 0.75 / total}
+    margins = {"left": 0.06, "right": 0.975, "bottom": 0.55 / total, "top": 1 - 0.75 / total}
     grid = figure.subplots(3, 2, gridspec_kw=spacing | margins)
     # A dollar sign in a name would start matplotlib's formula syntax.
     figure.suptitle(f"{name}: {plots.snr_text(figures)}", y=1 - 0.15 / total, parse_math=False)
