@@ -19,12 +19,19 @@ _MAX_NAME_BYTES = 160
 
 @dataclass(frozen=True)
 class Item:
-    """One unit of work: the files it will write, and all that decides their content."""
+    """One unit of work: the files it will write, and all that decides their content.
+
+    The first output is the main one.
+    """
 
     name: str
     record_path: Path
     outputs: dict[str, Path]
     sources: dict[str, Any]
+
+    @property
+    def _main(self) -> Path:
+        return next(iter(self.outputs.values()))
 
     def finished(self) -> Record | None:
         """Give the record of an earlier run whose result still stands."""
@@ -68,7 +75,7 @@ class Item:
         existing = [path for path in self.outputs.values() if os.path.lexists(path)]
         if record is None:
             return existing + [self.record_path] * os.path.lexists(self.record_path)
-        if not self._same_sources(record):
+        if not self._same_sources(record) or (record.status == "done" and self._main in existing):
             return existing
         # A run that was cut short leaves its own files. Any other change is the user's.
         stamps = record.figures.get("stamps", {})
@@ -77,11 +84,12 @@ class Item:
     def run(self, work: Callable[[], dict[str, Any]]) -> Record:
         """Do the work, which writes the outputs and gives the figures, unless it is done."""
         if record := self.finished():
-            log.info("%s is up to date.", next(iter(self.outputs.values())))
+            log.info("%s is up to date.", self._main)
             return record
         record, began = Record(self.name, sources=self.sources), time.monotonic()
         # An earlier result keeps its own record until the moment that it is replaced.
         claims = not any(os.path.lexists(path) for path in self.outputs.values())
+        earlier = _stamp(self._main)
         try:
             if claims:
                 self._write(record)
@@ -90,7 +98,7 @@ class Item:
         except UserError as error:
             record.status, record.message = "failed", str(error)
         record.seconds = round(time.monotonic() - began, 2)
-        if claims or record.status == "done":
+        if claims or record.status == "done" or _stamp(self._main) != earlier:
             self._write(record)
         return record
 

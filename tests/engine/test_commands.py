@@ -146,6 +146,14 @@ def test_a_result_is_replaced_only_with_overwrite(run, tmp_path):
     assert result.read_text() == "the user's own work"
 
 
+def test_a_model_is_not_retrained_for_want_of_its_log(run, tmp_path):
+    even, odd = write_pair(tmp_path)
+    options = {"even": even, "odd": odd, "output": tmp_path / "out", **QUICK}
+    assert run("train", **options)[0] == 0
+    (tmp_path / "out/progress.jsonl").unlink()
+    assert "--overwrite" in run("train", **options)[1]
+
+
 def test_a_failed_overwrite_keeps_the_earlier_result(run, tmp_path, model_path):
     even, odd = write_pair(tmp_path)
     options = {"even": even, "odd": odd, "output": tmp_path / "out", "model": model_path}
