@@ -97,7 +97,7 @@ class Benchmark:
         command += ["--output", model, "--device", "cpu", "--overwrite"]
         command += [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
         run = measures.timed(command, self.arguments.cores)
-        figures = json.loads(model.with_suffix(".result.json").read_text())["figures"]
+        figures = json.loads(model.with_suffix(".training.json").read_text())["figures"]
         return run | {k: figures[k] for k in ("steps", "train_seconds")} | self.score(scene, model)
 
     def settings(self, _results):

@@ -76,7 +76,7 @@ def main():
     parser.add_argument("--cores", type=int, nargs="+", default=sorted(os.sched_getaffinity(0)))
     arguments = parser.parse_args()
     work, results = arguments.work, measures.load("prediction")
-    emrestore.simulate(work, name="large", shape=SHAPE, seed=7)
+    emrestore.simulate(work, name="large", shape=SHAPE, seed=7, overwrite=True)
     even, odd, model = work / "large_even.mrc", work / "large_odd.mrc", work / "large.safetensors"
     emrestore.train(even, odd, model, steps=20, overwrite=True)
 

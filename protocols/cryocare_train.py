@@ -137,7 +137,7 @@ class ProtEmrestoreCryocareTrain(ProtEmrestoreHalvesBase):
 
     def figures(self) -> dict[str, Any]:
         """Give the figures of the trained model, or none while there is no model."""
-        path = Path(self._getExtraPath("model.result.json"))
+        path = Path(self._getExtraPath("model.training.json"))
         record = read_record(path) if path.exists() else Record("")
         # A record whose curve is not the log's belongs to a model that is being replaced.
         is_current = record.figures.get("curve") == self.curve()

@@ -30,7 +30,7 @@ def run(options: SimulateOptions, outcome: Outcome) -> None:
     outputs = {role: folder / f"{name}_{role}.mrc" for role in ("even", "odd", "truth")}
     sources = dataclasses.asdict(options) | {"maps": fingerprint(paths)}
     del sources["output"], sources["overwrite"]
-    item = Item(name, folder / f"{name}.result.json", outputs, sources)
+    item = Item(name, folder / f"{name}.scene.json", outputs, sources)
     item.check_place(identities(paths), options.overwrite, problems)
     problems.raise_any()
     outcome.items.append(item.run(partial(_simulate, options, maps, outputs)))

@@ -54,7 +54,9 @@ class Training:
             "voxel_size_angstrom": options.voxel_size_angstrom,
         }
         outputs = {"model": model_path, "progress": log_path}
-        self.item = Item(model_path.stem, model_path.with_suffix(".result.json"), outputs, sources)
+        self.item = Item(
+            model_path.stem, model_path.with_suffix(".training.json"), outputs, sources
+        )
 
     @classmethod
     def in_folder(

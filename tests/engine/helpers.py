@@ -53,7 +53,8 @@ def patch_bytes(path, offset, values, dtype="<i4"):
 
 
 def record(path):
-    return json.loads(Path(path).with_suffix(".result.json").read_text())
+    kind = "training" if path.suffix == ".safetensors" else "result"
+    return json.loads(path.with_suffix(f".{kind}.json").read_text())
 
 
 def random_network(**architecture):

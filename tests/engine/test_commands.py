@@ -154,6 +154,16 @@ def test_a_model_is_not_retrained_for_want_of_its_log(run, tmp_path):
     assert "--overwrite" in run("train", **options)[1]
 
 
+def test_a_scene_a_model_and_a_result_of_one_name_each_keep_their_record(run, tmp_path):
+    simulate = {"output": tmp_path, "name": "cell", "shape": [32, 64, 64], "snr": 1}
+    halves, model = {"even": tmp_path, "odd": tmp_path}, tmp_path / "cell.safetensors"
+    for _ in range(2):
+        assert run("simulate", **simulate)[0] == 0
+        assert run("train", output=model, **halves, **QUICK)[0] == 0
+        assert run("denoise", output=tmp_path / "cell.mrc", model=model, **halves)[0] == 0
+    assert record(model)["figures"]["steps"] == 2
+
+
 def test_a_failed_overwrite_keeps_the_earlier_result(run, tmp_path, model_path):
     even, odd = write_pair(tmp_path)
     options = {"even": even, "odd": odd, "output": tmp_path / "out", "model": model_path}
