@@ -65,10 +65,19 @@ def logs(protocol):
     )
 
 
+def refresh(project, protocol):
+    """Read a run's state. Scipion takes a run that ends during the reading for a dead one."""
+    for _ in range(2):
+        protocol.lastUpdateTimeStamp.set("2000-01-01 00:00:00.000000")
+        project._updateProtocol(protocol)
+        if not protocol.isFailed():
+            return
+
+
 def wait_until(project, protocol, condition, seconds=240):
     deadline = time.monotonic() + seconds
     while True:
-        project._updateProtocol(protocol)
+        refresh(project, protocol)
         if condition():
             return
         assert protocol.isActive(), logs(protocol)
