@@ -1,7 +1,7 @@
 """Both presets on a GPU, and prediction of a 300×1024×1024 pair. It needs only this repository.
 
-The training times are fixed, so that it ends within 8 minutes. `--device cpu --scale 0.02` is a
-quick check of the script itself.
+The training times are fixed, at 264 s in all, to end within 8 minutes. `--device cpu --scale 0.02`
+is a quick check of the script itself.
 """
 
 import argparse

@@ -65,7 +65,7 @@ def mirror_axes(blocks: Tensor) -> frozenset[int]:
     covariance = torch.fft.irfftn(power, s=blocks.shape[-3:])
     for axis, size in enumerate(covariance.shape):
         covariance = covariance.index_select(axis, torch.arange(-3, 4) % size)
-    # A range of -42° to 57° changes the covariance by about a half.
+    # The limit passes ±60° with its sampling noise, and stops a range such as -42° to 57°.
     changes = [(covariance - covariance.flip(axis)).norm() / covariance.norm() for axis in range(3)]
     return frozenset(axis for axis, change in enumerate(changes) if change < 0.2)
 

@@ -13,7 +13,7 @@ class Network(nn.Module):
     stride: int
     #: A box that lies on the stride depends on no input further away than this.
     reach: int
-    #: Measured peaks in float32, for each voxel of input.
+    #: Estimated peaks in float32, for each voxel of input.
     prediction_bytes_per_voxel: float
     training_bytes_per_voxel: float
 
