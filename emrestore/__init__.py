@@ -6,17 +6,21 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from emrestore.commands.api import denoise, simulate, train
+    from emrestore.commands.api import deconvolve, denoise, halves, psf, score, simulate, train
     from emrestore.commands.arrays import denoise_arrays, load_model, save_model, train_arrays
     from emrestore.contract.errors import UserError
 
 __version__ = "0.1.0"
 __all__ = [
     "UserError",
+    "deconvolve",
     "denoise",
     "denoise_arrays",
+    "halves",
     "load_model",
+    "psf",
     "save_model",
+    "score",
     "simulate",
     "train",
     "train_arrays",
@@ -24,7 +28,15 @@ __all__ = [
 
 _HOMES = {
     "emrestore.contract.errors": ("UserError",),
-    "emrestore.commands.api": ("denoise", "simulate", "train"),
+    "emrestore.commands.api": (
+        "deconvolve",
+        "denoise",
+        "halves",
+        "psf",
+        "score",
+        "simulate",
+        "train",
+    ),
     "emrestore.commands.arrays": ("denoise_arrays", "load_model", "save_model", "train_arrays"),
     # Scipion's installer takes a distribution's alphabetically first package for its plugin.
     "emrestore_plugin": ("Plugin",),

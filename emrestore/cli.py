@@ -11,7 +11,8 @@ from pathlib import Path
 from emrestore import __version__
 from emrestore.contract.errors import UserError
 from emrestore.contract.jobs import Outcome, outcome_path, read_job, to_json
-from emrestore.contract.options import COMMANDS, Options
+from emrestore.contract.options import COMMANDS
+from emrestore.contract.options.base import Options
 
 _RUN_HELP = "Run a JSON job file, and write its outcome to JOB.outcome.json."
 
@@ -44,7 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _usage() -> str:
     summaries = {name: options.__doc__ for name, options in COMMANDS.items()} | {"run": _RUN_HELP}
-    lines = "\n".join(f"  {name:10}{summary}" for name, summary in summaries.items())
+    lines = "\n".join(f"  {name:13}{summary}" for name, summary in summaries.items())
     return f"usage: emrestore COMMAND [OPTIONS]\n\n{lines}\n\nSee emrestore COMMAND --help."
 
 

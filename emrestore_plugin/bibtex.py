@@ -8,6 +8,22 @@
   doi = {https://doi.org/10.1109/ISBI.2019.8759519}
 }
 
+@inproceedings{Krull2019,
+  author = {Krull, Alexander and Buchholz, Tim-Oliver and Jug, Florian},
+  title = {Noise2Void - Learning Denoising from Single Noisy Images},
+  booktitle = {IEEE/CVF Conference on Computer Vision and Pattern Recognition},
+  journal = {IEEE CVPR},
+  year = {2019}
+}
+
+@inproceedings{Roels2016,
+  author = {Roels, Joris and Aelterman, Jan and De Vylder, Jonas and Luong, Hiep and Saeys, Yvan and Philips, Wilfried},
+  title = {Bayesian Deconvolution of Scanning Electron Microscopy Images Using Point-spread Function Estimation and Non-local Regularization},
+  booktitle = {IEEE Engineering in Medicine and Biology Society},
+  journal = {IEEE EMBC},
+  year = {2016}
+}
+
 @phdthesis{Buchholz2021,
   author = {Buchholz, Tim-Oliver},
   title = {Content-Aware Image Restoration Techniques without Ground Truth and Novel Ideas to Image Reconstruction},

@@ -9,7 +9,7 @@ from typing import Any, Collection
 
 from pyworkflow.protocol import LEVEL_ADVANCED, LEVEL_NORMAL, params
 
-from emrestore.contract.options import Options
+from emrestore.contract.options.base import Options
 
 _PARAMS = {bool: params.BooleanParam, int: params.IntParam, float: params.FloatParam}
 

@@ -12,7 +12,8 @@ from pyworkflow.protocol import params
 from tomo.objects import SetOfTomograms
 
 from emrestore.contract.jobs import Record, read_record
-from emrestore.contract.options import CheckOptions, PredictionOptions
+from emrestore.contract.options.base import PredictionOptions
+from emrestore.contract.options.training import CheckOptions
 from emrestore_plugin.conversion import file_name, link_halves, read_set
 from emrestore_plugin.engine import run_engine
 from emrestore_plugin.forms import add_options, read_options

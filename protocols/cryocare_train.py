@@ -11,7 +11,7 @@ from pyworkflow.protocol import params
 
 from emrestore.contract.errors import UserError
 from emrestore.contract.jobs import Record, read_record
-from emrestore.contract.options import CheckOptions, TrainingOptions
+from emrestore.contract.options.training import CheckOptions, TrainingOptions
 from emrestore.contract.pairing import PairPaths
 from emrestore.contract.plots import snr_text
 from emrestore_plugin.conversion import link_halves, path_of

@@ -9,7 +9,7 @@ from tomo.objects import SetOfTomograms
 
 from emrestore.contract.checks import check_voxel_sizes
 from emrestore.contract.errors import UserError
-from emrestore.contract.options import CheckOptions
+from emrestore.contract.options.training import CheckOptions
 from emrestore.contract.pairing import PairPaths
 from emrestore_plugin.conversion import file_name, half_maps, path_of
 from emrestore_plugin.forms import read_options

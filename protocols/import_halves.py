@@ -16,7 +16,7 @@ from emrestore.bindings.mrc.volume import MrcVolume
 from emrestore.bindings.mrc.writing import stream_like
 from emrestore.contract.checks import check_shapes
 from emrestore.contract.errors import Problems, UserError
-from emrestore.contract.options import CheckOptions
+from emrestore.contract.options.training import CheckOptions
 from emrestore.contract.pairing import PairPaths, pair_halves
 from emrestore.contract.volumes import whole
 from emrestore_plugin.conversion import file_name, link_halves, path_of

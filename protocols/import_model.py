@@ -9,7 +9,8 @@ from typing import Any
 from pyworkflow.protocol import params
 
 from emrestore.contract.errors import UserError
-from emrestore.contract.options import ARCHIVE_ENDINGS, CheckOptions
+from emrestore.contract.options.base import ARCHIVE_ENDINGS
+from emrestore.contract.options.training import CheckOptions
 from emrestore_plugin.engine import run_engine
 from emrestore_plugin.objects import EmrestoreModel
 from emrestore_plugin.protocols.base import Offer, ProtEmrestoreBase, Work

@@ -1,6 +1,15 @@
 """Scipion viewers."""
 
 from emrestore_plugin.viewers.denoised import EmrestoreDenoisedViewer
+from emrestore_plugin.viewers.images import EmrestoreImagesViewer
+from emrestore_plugin.viewers.psf import EmrestorePsfViewer
+from emrestore_plugin.viewers.score import EmrestoreScoreViewer
 from emrestore_plugin.viewers.training import EmrestoreTrainingViewer
 
-__all__ = ["EmrestoreDenoisedViewer", "EmrestoreTrainingViewer"]
+__all__ = [
+    "EmrestoreDenoisedViewer",
+    "EmrestoreImagesViewer",
+    "EmrestorePsfViewer",
+    "EmrestoreScoreViewer",
+    "EmrestoreTrainingViewer",
+]

@@ -5,7 +5,7 @@ import os
 
 from emrestore.contract.errors import UserError
 from emrestore.contract.jobs import Outcome
-from emrestore.contract.options import Options
+from emrestore.contract.options.base import Options
 
 # torch reads this at its first allocation. With small pages, prediction on the CPU spends a third
 # of its time in page faults.

@@ -13,7 +13,9 @@ PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
 
 
-def denoise(even: Paths, odd: Paths, output: PathLike | None = None, **options: Any) -> Outcome:
+def denoise(
+    even: Paths = (), odd: Paths = (), output: PathLike | None = None, **options: Any
+) -> Outcome:
     """Train on half tomograms, unless `model` is given, and denoise them.
 
     Raises `UserError` if any tomogram failed, once the others are done.
@@ -21,9 +23,31 @@ def denoise(even: Paths, odd: Paths, output: PathLike | None = None, **options: 
     return _call("denoise", even=even, odd=odd, output=output, **options)
 
 
-def train(even: Paths, odd: Paths, output: PathLike | None = None, **options: Any) -> Outcome:
+def train(
+    even: Paths = (), odd: Paths = (), output: PathLike | None = None, **options: Any
+) -> Outcome:
     """Train a model on half tomograms, or fine-tune `model`."""
     return _call("train", even=even, odd=odd, output=output, **options)
+
+
+def halves(input: Paths, output: PathLike, **options: Any) -> Outcome:
+    """Make even and odd halves from movies or from tilt series."""
+    return _call("halves", input=input, output=output, **options)
+
+
+def psf(input: Paths, output: PathLike, **options: Any) -> Outcome:
+    """Measure the blur and the noise of SEM images."""
+    return _call("psf", input=input, output=output, **options)
+
+
+def deconvolve(input: Paths, output: PathLike, **options: Any) -> Outcome:
+    """Remove the blur and the noise of SEM images."""
+    return _call("deconvolve", input=input, output=output, **options)
+
+
+def score(input: Paths, output: PathLike | None = None, **options: Any) -> Outcome:
+    """Compare images or volumes with a `reference`."""
+    return _call("score", input=input, output=output, **options)
 
 
 def simulate(output: PathLike, **options: Any) -> Outcome:

@@ -13,12 +13,8 @@ from emrestore.commands import inputs
 from emrestore.commands.restoring import prepare
 from emrestore.commands.session import train_model
 from emrestore.contract.errors import UserError
-from emrestore.contract.options import (
-    CheckOptions,
-    DeviceOptions,
-    PredictionOptions,
-    TrainingOptions,
-)
+from emrestore.contract.options.base import DeviceOptions, PredictionOptions
+from emrestore.contract.options.training import CheckOptions, TrainingOptions
 from emrestore.io.models import write_model
 from emrestore.learning.model import Model
 

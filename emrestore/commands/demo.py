@@ -4,7 +4,8 @@ from emrestore.bindings.mrc.volume import MrcVolume, read_array
 from emrestore.commands import denoise, simulate
 from emrestore.commands.progress import tell
 from emrestore.contract.jobs import Outcome
-from emrestore.contract.options import DemoOptions, DenoiseOptions, SimulateOptions
+from emrestore.contract.options.denoising import DenoiseOptions
+from emrestore.contract.options.simulation import DemoOptions, SimulateOptions
 
 
 def run(options: DemoOptions, outcome: Outcome) -> None:

@@ -14,7 +14,8 @@ from emrestore.commands.progress import Meter, log
 from emrestore.commands.train import Training, input_files
 from emrestore.contract.errors import Problems, UserError
 from emrestore.contract.jobs import Outcome
-from emrestore.contract.options import DenoiseOptions, TrainingOptions
+from emrestore.contract.options.denoising import DenoiseOptions
+from emrestore.contract.options.training import TrainingOptions
 from emrestore.contract.pairing import PairPaths, pair_halves
 from emrestore.contract.plots import snr_text
 from emrestore.contract.volumes import box_shape
@@ -30,6 +31,10 @@ _RESULT_SUFFIXES = (".mrc", ".rec", ".map")
 
 def run(options: DenoiseOptions, outcome: Outcome) -> None:
     """Train unless there is a model to apply, then denoise each pair."""
+    if options.input:
+        from emrestore.commands import denoise_images
+
+        return denoise_images.denoise(options, outcome)
     pairs = pair_halves(options.even, options.odd, options.mask)
     results = _result_paths(pairs, options.destination)
     problems = Problems()

@@ -9,7 +9,7 @@ from emrestore.commands.inputs import load_model
 from emrestore.commands.progress import tell
 from emrestore.contract.errors import UserError
 from emrestore.contract.jobs import Outcome, Record
-from emrestore.contract.options import DoctorOptions
+from emrestore.contract.options.simulation import DoctorOptions
 from emrestore.contract.plots import snr_text
 
 _LIBRARIES = ("torch", "numpy", "scipy", "mrcfile", "safetensors", "matplotlib", "h5py")

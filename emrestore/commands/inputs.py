@@ -9,7 +9,8 @@ from emrestore.bindings.mrc.header import unreadable
 from emrestore.bindings.mrc.volume import MrcVolume
 from emrestore.contract.checks import check_shapes
 from emrestore.contract.errors import Problems, UserError
-from emrestore.contract.options import ARCHIVE_ENDINGS, CheckOptions
+from emrestore.contract.options.base import ARCHIVE_ENDINGS
+from emrestore.contract.options.training import CheckOptions
 from emrestore.contract.pairing import PairPaths
 from emrestore.contract.volumes import Shape, Volume
 

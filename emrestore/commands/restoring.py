@@ -7,7 +7,8 @@ from typing import Any
 from emrestore.commands.inputs import Halves
 from emrestore.commands.progress import log
 from emrestore.contract.checks import check_voxel_sizes
-from emrestore.contract.options import CheckOptions, DeviceOptions, Options, PredictionOptions
+from emrestore.contract.options.base import DeviceOptions, Options, PredictionOptions
+from emrestore.contract.options.training import CheckOptions
 from emrestore.learning.devices import choose_device, describe_device
 from emrestore.learning.model import Model
 from emrestore.learning.prediction import Predictor

@@ -18,7 +18,8 @@ from emrestore.commands.restoring import snr_figures
 from emrestore.contract.checks import check_voxel_sizes
 from emrestore.contract.errors import Problems
 from emrestore.contract.jobs import to_json
-from emrestore.contract.options import CheckOptions, DeviceOptions, Options, TrainingOptions
+from emrestore.contract.options.base import DeviceOptions, Options
+from emrestore.contract.options.training import CheckOptions, TrainingOptions
 from emrestore.contract.plots import snr_text
 from emrestore.io.atomic import write_bytes
 from emrestore.io.models import read_tensors, write_tensors

@@ -12,7 +12,7 @@ from emrestore.commands.batch import Item, fingerprint, identities
 from emrestore.commands.progress import log
 from emrestore.contract.errors import Problems, UserError
 from emrestore.contract.jobs import Outcome
-from emrestore.contract.options import SimulateOptions
+from emrestore.contract.options.simulation import SimulateOptions
 from emrestore.contract.pairing import find_volumes
 from emrestore.io.volumes import write_array
 

@@ -11,7 +11,8 @@ from emrestore.commands.progress import log
 from emrestore.contract.checks import check_voxel_sizes
 from emrestore.contract.errors import Problems, UserError
 from emrestore.contract.jobs import Outcome, Record
-from emrestore.contract.options import TrainingOptions, TrainOptions
+from emrestore.contract.options.denoising import TrainOptions
+from emrestore.contract.options.training import TrainingOptions
 from emrestore.contract.pairing import PairPaths, pair_halves
 
 _MODEL_SUFFIX = ".safetensors"
@@ -19,6 +20,10 @@ _MODEL_SUFFIX = ".safetensors"
 
 def run(options: TrainOptions, outcome: Outcome) -> None:
     """Train one model on all the pairs."""
+    if options.input:
+        from emrestore.commands import denoise_images
+
+        return denoise_images.train(options, outcome)
     pairs = pair_halves(options.even, options.odd, options.mask)
     output = options.destination
     if output.suffix.lower() == _MODEL_SUFFIX:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Mapping, Sequence
 
 from emrestore.contract.errors import Problems, UserError
-from emrestore.contract.options import CheckOptions
+from emrestore.contract.options.training import CheckOptions
 from emrestore.contract.volumes import Shape, describe
 
 _VOXEL_SIZE_TOLERANCE = 1.15

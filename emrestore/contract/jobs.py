@@ -10,7 +10,8 @@ from typing import Any, Literal
 
 from emrestore import __version__
 from emrestore.contract.errors import UserError
-from emrestore.contract.options import COMMANDS, Options
+from emrestore.contract.options import COMMANDS
+from emrestore.contract.options.base import Options
 
 FORMAT_VERSION = 1
 _MAX_JSON_BYTES = 2**26

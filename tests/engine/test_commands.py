@@ -14,7 +14,7 @@ from helpers import FIXTURES, record, scene, write, write_pair
 
 import emrestore
 from emrestore.contract.jobs import job_text, read_outcome
-from emrestore.contract.options import DenoiseOptions
+from emrestore.contract.options.denoising import DenoiseOptions
 from emrestore.learning import devices
 from emrestore.quality.snr import true_snr_db
 

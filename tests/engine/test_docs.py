@@ -7,10 +7,11 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RUNNABLE = "<!-- The tests run the examples on this page. -->"
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("page", ["denoising", "python", "simulation"])
+@pytest.mark.parametrize("page", [p.stem for p in PAGES if RUNNABLE in p.read_text()])
 def test_the_examples_run(page, run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text, names = (ROOT / f"docs/{page}.md").read_text(), {}
@@ -24,7 +25,7 @@ def test_the_examples_run(page, run, tmp_path, monkeypatch):
         for line in block.splitlines():
             code, output = run(*shlex.split(line)[1:])
             assert code == 0, output
-    assert glob.glob("*/*.mrc")
+    assert glob.glob("*/*")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import emrestore
 from emrestore.commands.progress import Meter
-from emrestore.contract.options import TrainingOptions
+from emrestore.contract.options.training import TrainingOptions
 from emrestore.learning import devices
 from emrestore.learning.methods.cryocare import Published, Recorrupted, choose_method
 from emrestore.learning.optimisers import Muon, halved_on_plateaus

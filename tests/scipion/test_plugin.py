@@ -1,9 +1,11 @@
 """Discovery, forms and validation. Nothing is launched but the shared runs."""
 
+import configparser
 import dataclasses
 import importlib.util
 import json
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -16,7 +18,7 @@ from pyworkflow.viewer import DESKTOP_TKINTER
 from sandbox import by_id, new
 
 import emrestore
-from emrestore.contract.options import TrainingOptions
+from emrestore.contract.options.training import TrainingOptions
 from emrestore_plugin import Plugin, installation, protocols, viewers
 from emrestore_plugin.conversion import file_name
 from emrestore_plugin.protocols import ProtEmrestoreCryocarePredict as Predict
@@ -37,8 +39,10 @@ def test_everything_is_discovered_and_in_the_menu():
     assert "EmrestoreModel" in Domain.getObjects()
     assert emrestore.Plugin is Plugin
     assert Train.getClassLabel() == "emrestore - cryoCARE train"
-    menu = (Path(Plugin().getPath()) / "protocols.conf").read_text().split("=", 1)[1]
-    assert all(f'"{name}"' in json.dumps(json.loads(menu)) for name in found)
+    parser = configparser.ConfigParser()
+    parser.read(Path(Plugin().getPath()) / "protocols.conf")
+    menus = json.dumps([json.loads(menu) for menu in parser["PROTOCOLS"].values()])
+    assert all(f'"{name}"' in menus for name in found)
 
 
 @pytest.mark.parametrize("name", protocols.__all__)
@@ -56,7 +60,7 @@ def test_forms_are_short_and_every_field_has_help(project, name):
     assert protocol.validate()
     assert "Traceback" not in str(protocol.validate() + protocol.summary())
     assert "ERROR" not in str(protocol.methods())
-    assert "Buchholz" in str(protocol.citations())
+    assert re.search("Buchholz|Roels", str(protocol.citations()))
 
 
 def test_the_training_form_has_the_engines_defaults_and_ranges(project, imported):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from emrestore.contract.errors import UserError
-from emrestore.contract.options import TrainingOptions
+from emrestore.contract.options.training import TrainingOptions
 from emrestore.contract.volumes import Shape
 from emrestore.learning.model import Model, ModelInfo, empty_network, on_device
 from emrestore.learning.optimisers import Muon, halved_on_plateaus, trapezoid

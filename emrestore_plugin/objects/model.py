@@ -1,4 +1,4 @@
-"""The plugin's own data types. Projects store these class and attribute names: never rename one."""
+"""A trained model as a Scipion object."""
 
 from __future__ import annotations
 
