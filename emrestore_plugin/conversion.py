@@ -7,10 +7,11 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Sequence
 
 from pyworkflow.utils import createLink
 from pyworkflow.utils.retry_streaming import retry_on_sqlite_lock
+from tomo.objects import TiltSeriesBase
 
 from emrestore.contract.errors import UserError
 from emrestore.contract.pairing import PairPaths
@@ -18,11 +19,65 @@ from emrestore.contract.pairing import PairPaths
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A set's enabled items by tsId, at one moment. `size` counts all its rows."""
+    """A set's enabled items by `item_id`, at one moment. `size` counts all its rows."""
 
     items: dict[str, Any]
     is_open: bool
     size: int
+
+
+class Series:
+    """A tilt series with its views in memory, disabled ones too. It stands in for a set's item."""
+
+    def __init__(self, series: Any, views: Sequence[Any]) -> None:
+        self.series, self.views = series, list(views)
+
+    def clone(self) -> Series:
+        """Copy the series and its views."""
+        series = type(self.series)()
+        series.copyInfo(self.series)
+        return Series(series, [view.clone(copyEnable=True) for view in self.views])
+
+    def getTsId(self) -> str:
+        """Give the series' name."""
+        return str(self.series.getTsId())
+
+    def getFileName(self) -> str:
+        """Give the first view's file."""
+        return str(self.views[0].getFileName())
+
+    def getObjDict(self) -> list[Any]:
+        """Give all that is stored of it."""
+        views = [[view.isEnabled(), view.getObjDict()] for view in self.views]
+        return [self.clone().series.getObjDict(), views]
+
+
+def item_id(item: Any) -> str:
+    """Name an item: by its tsId, or a micrograph or a movie by its own name."""
+    name = item.getTsId() if hasattr(item, "getTsId") else getattr(item, "getMicName", str)()
+    return name or Path(item.getFileName()).stem
+
+
+def append(scipion_set: Any, item: Any) -> None:
+    """Add an item to a set. Micrographs and movies keep their ids, by which CTFs find them."""
+    if not isinstance(item, Series):
+        if hasattr(item, "getTsId"):
+            item.cleanObjId()
+        scipion_set.append(item)
+        return
+    copy = item.clone()
+    scipion_set.append(copy.series)
+    for view in copy.views:
+        view.cleanObjId()
+        copy.series.append(view)
+    copy.series.write()
+    scipion_set.update(copy.series)
+
+
+def _in_memory(item: Any) -> Any:
+    if not isinstance(item, TiltSeriesBase):
+        return item.clone()
+    return Series(item, [view.clone(copyEnable=True) for view in item.iterItems()]).clone()
 
 
 @retry_on_sqlite_lock()
@@ -37,13 +92,16 @@ def read_set(scipion_set: Any, earlier: Snapshot | None = None) -> Snapshot:
         is_open = fresh.isStreamOpen()
         if earlier and is_open and fresh.getSize() == earlier.size:
             return earlier
-        rows = [item.clone() for item in fresh.iterItems() if item.isEnabled()]
-        items = {item.getTsId() or Path(item.getFileName()).stem: item for item in rows}
+        rows = [_in_memory(item) for item in fresh.iterItems() if item.isEnabled()]
+        # A tilt series is in its set a moment before its views are.
+        unfilled = [row for row in rows if isinstance(row, Series) and not row.views]
+        rows = [row for row in rows if not (isinstance(row, Series) and not row.views)]
+        items = {item_id(item): item for item in rows}
         if len(items) < len(rows):
-            ids = [item.getTsId() for item in rows]
+            ids = [item_id(item) for item in rows]
             twice = next(ts_id for ts_id in ids if ids.count(ts_id) > 1)
-            raise UserError(f"The tsId {twice} occurs twice in one set. Make a subset without it.")
-        return Snapshot(items, is_open, fresh.getSize())
+            raise UserError(f"The name {twice} occurs twice in one set. Make a subset without it.")
+        return Snapshot(items, is_open, fresh.getSize() - len(unfilled))
     finally:
         fresh.close()
 

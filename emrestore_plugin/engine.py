@@ -18,7 +18,8 @@ from emrestore_plugin import Plugin
 def run_engine(protocol: Any, command: str, name: str, **values: Any) -> Outcome:
     """Run one job. It succeeds only by its outcome, since a queue hides exit codes."""
     on_gpu = protocol.usesGpu()
-    values["device"] = f"cuda:{protocol._stepsExecutor.getGpuList()[0]}" if on_gpu else "cpu"
+    if "device" in COMMANDS[command].types():
+        values["device"] = f"cuda:{protocol._stepsExecutor.getGpuList()[0]}" if on_gpu else "cpu"
     job = Path(protocol._getExtraPath("jobs", f"{name}.json"))
     job.parent.mkdir(exist_ok=True)
     job.write_text(job_text(command, COMMANDS[command].from_mapping(values)))

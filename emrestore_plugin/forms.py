@@ -5,13 +5,20 @@ from __future__ import annotations
 import dataclasses
 import re
 import typing
+from pathlib import Path
 from typing import Any, Collection
 
 from pyworkflow.protocol import LEVEL_ADVANCED, LEVEL_NORMAL, params
 
 from emrestore.contract.options.base import Options
 
-_PARAMS = {bool: params.BooleanParam, int: params.IntParam, float: params.FloatParam}
+_PARAMS = {
+    bool: params.BooleanParam,
+    int: params.IntParam,
+    float: params.FloatParam,
+    str: params.StringParam,
+    Path: params.PathParam,
+}
 
 
 def add_options(form: Any, group: type[Options], leave_out: Collection[str] = ()) -> None:
@@ -44,10 +51,15 @@ def read_options(protocol: Any, *groups: type[Options]) -> dict[str, Any]:
     return {
         name: protocol.getEnumText(name)
         if isinstance(param, params.EnumParam)
-        else getattr(protocol, name).get()
+        else _typed(getattr(protocol, name).get())
         for name, param in fields.items()
         if param is not None
     }
+
+
+def _typed(value: Any) -> Any:
+    """Take a text field that holds only blanks as empty."""
+    return value.strip() or None if isinstance(value, str) else value
 
 
 def in_form_words(protocol: Any, message: str) -> str:

@@ -14,7 +14,7 @@ from pyworkflow.protocol import GPU_LIST, STATUS_NEW, STEPS_PARALLEL, USE_GPU, p
 
 from emrestore.contract.errors import UserError
 from emrestore.contract.jobs import to_json
-from emrestore_plugin.conversion import Snapshot, file_name, path_of, read_set
+from emrestore_plugin.conversion import Snapshot, append, file_name, path_of, read_set
 from emrestore_plugin.forms import in_form_words
 
 _MOST_LINES = 10
@@ -178,8 +178,7 @@ class ProtEmrestoreBase(EMProtocol):
                     output = self._new_set(output_name)
                 else:
                     output.enableAppend()
-                result.cleanObjId()
-                output.append(result)
+                append(output, result)
                 output.setStreamState(Set.STREAM_OPEN)
                 output.write()
                 self._updateOutputSet(output_name, output)
@@ -258,7 +257,7 @@ class ProtEmrestoreBase(EMProtocol):
             output.close()
             fresh = self._new_set(output_name)
             for item in items:
-                fresh.append(item)
+                append(fresh, item)
             output = fresh
         self._updateOutputSet(output_name, output)
 

@@ -13,7 +13,7 @@ from tomo.objects import SetOfTomograms, TomoAcquisition, Tomogram
 
 from emrestore import __version__
 from emrestore.bindings.mrc.volume import MrcVolume
-from emrestore.bindings.mrc.writing import stream_like
+from emrestore.bindings.mrc.writing import Layout, stream
 from emrestore.contract.checks import check_shapes
 from emrestore.contract.errors import Problems, UserError
 from emrestore.contract.options.training import CheckOptions
@@ -142,7 +142,7 @@ class ProtEmrestoreImportHalves(ProtEmrestoreBase):
             mean, even = Path(self._getExtraPath(f"{name}_mean.mrc")), MrcVolume(links.even)
             mean.unlink(missing_ok=True)
             label = f"emrestore {__version__}: mean of two halves"
-            stream_like(mean, _mean_planes(even, MrcVolume(links.odd)), even, label)
+            stream(mean, _mean_planes(even, MrcVolume(links.odd)), Layout.like(even, label))
             tomogram.setLocation(str(mean))
             tomogram.setOrigin(None)
         # Scipion's plugins store the odd half first.

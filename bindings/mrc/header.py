@@ -8,7 +8,7 @@ import math
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Sequence
 
 import mrcfile
 import numpy as np
@@ -19,10 +19,12 @@ from emrestore.contract.volumes import Shape, describe
 MAX_SIDE = 2**15
 MAX_VOXELS = 2**36
 _MAX_EXTENDED_BYTES = 2**28
-_MODES = (0, 1, 2, 6, 12)
+_FOUR_BIT_MODE = 101
+_MODES = (0, 1, 2, 6, 12, _FOUR_BIT_MODE)
 _IMOD_STAMP = 1146047817
-_SIGNED_BYTES, _INVERTED_ORIGIN = 1, 4
+_SIGNED_BYTES, _INVERTED_ORIGIN, _FOUR_BIT_BYTES = 1, 4, 16
 _EXTENDED_TYPES = (b"CCP4", b"MRCO", b"SERI", b"AGAR", b"FEI1", b"FEI2", b"HDF5")
+_CAMERA_TYPES = (b"SERI", b"AGAR", b"FEI1", b"FEI2")
 _VERSIONS = (20140, 20141)
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open}
 
@@ -36,7 +38,46 @@ class MrcHeader:
     @property
     def shape(self) -> Shape:
         """The size as `(z, y, x)`. A single image has a z of 1."""
-        return int(self.fields.nz), int(self.fields.ny), int(self.fields.nx)
+        # The older 4-bit form is mode 0, and gives the width in bytes.
+        per_item = 2 if self.is_four_bit and self.fields.mode == 0 else 1
+        return int(self.fields.nz), int(self.fields.ny), int(self.fields.nx) * per_item
+
+    @property
+    def is_four_bit(self) -> bool:
+        """Whether each byte holds two pixels, the first in its low half."""
+        flagged = self.fields.mode == 0 and (self._imod_flags or 0) & _FOUR_BIT_BYTES
+        return bool(self.fields.mode == _FOUR_BIT_MODE or flagged)
+
+    @property
+    def stored_shape(self) -> Shape:
+        """The size of the array of `dtype` on disk."""
+        depth, height, width = self.shape
+        return depth, height, (width + 1) // 2 if self.is_four_bit else width
+
+    @property
+    def is_stack(self) -> bool:
+        """Whether the header marks separate images. Many writers of stacks do not."""
+        by_camera = self.fields.nsymbt > 0 and self.fields.exttyp.item() in _CAMERA_TYPES
+        return bool(self.fields.ispg == 0 and (self.fields.mz <= 1 or by_camera))
+
+    @property
+    def imod_flips_rows(self) -> bool:
+        """Whether IMOD takes the rows as stored from the top, as Thermo's programs store them."""
+        is_thermo = self.fields.exttyp.item() in (b"FEI1", b"FEI2")
+        return bool(is_thermo and self.fields.nversion == 20140 and self._imod_flags is None)
+
+    @property
+    def labels(self) -> list[str]:
+        """The titles that programs have left."""
+        texts = self.fields.label[: max(0, self.fields.nlabl)]
+        return [
+            label for text in texts if (label := text.decode("ascii", "replace").strip("\0 \t\r\n"))
+        ]
+
+    @property
+    def imod_angles(self) -> list[float]:
+        """The first and the current turns about x, y and z. They tell a rotated tomogram."""
+        return self._words(172, 6, "f4")
 
     @property
     def data_offset(self) -> int:
@@ -46,13 +87,15 @@ class MrcHeader:
     @property
     def dtype(self) -> np.dtype[Any]:
         """The voxels' type, with bytes taken as signed. See `bytes_are_signed`."""
+        if self.is_four_bit:
+            return np.dtype(np.uint8)
         dtype: np.dtype[Any] = mrcfile.utils.data_dtype_from_header(self.fields)
         return dtype
 
     @property
     def file_bytes(self) -> int:
         """The length that the file must have."""
-        return self.data_offset + math.prod(self.shape) * self.dtype.itemsize
+        return self.data_offset + math.prod(self.stored_shape) * self.dtype.itemsize
 
     @property
     def bytes_are_signed(self) -> bool | None:
@@ -97,8 +140,8 @@ class MrcHeader:
         """Whether a valid file can carry this one's extended header."""
         return self.fields.exttyp.item() in _EXTENDED_TYPES and self.fields.nx.dtype.isnative
 
-    def copy_geometry(self, target: Any, label: str) -> None:
-        """Give a new file's header this one's place in space and its labels, and add `label`."""
+    def copy_geometry(self, target: Any) -> None:
+        """Give a new file's header this one's place in space."""
         source = self.fields
         for name in ("nxstart", "nystart", "nzstart", "cellb"):
             target[name] = source[name]
@@ -112,18 +155,28 @@ class MrcHeader:
         # IMOD flips the rows of version 20140 files with an FEI extended header and no IMOD stamp.
         if source.nversion in _VERSIONS and self._imod_flags is None:
             target.nversion = source.nversion
-        # IMOD tells a rotated tomogram from an unrotated one by six angles at byte 172.
-        extra = bytearray(target.extra2.tobytes())
-        extra[60:84] = np.array(self._words(172, 6, "f4"), "f4").tobytes()
+        set_imod_angles(target, self.imod_angles)
         if self.extended_header_is_standard:
             target.exttyp = source.exttyp
-            extra[16:20] = source.extra2.tobytes()[16:20]  # The layout of a section's record.
-        target.extra2 = np.void(bytes(extra))
-        kept = [text for text in source.label[: max(0, source.nlabl)] if text.strip(b" \0\t\r\n")]
-        # As IMOD does, a full list keeps its first label and loses the next.
-        labels = kept[:1] + kept[1:][-8:] + [label.encode("ascii", "replace")]
-        target.label = labels + [b""] * (10 - len(labels))
-        target.nlabl = len(labels)
+            set_bytes(target, 128, source.tobytes()[128:132])  # The layout of a section's record.
+
+
+def set_imod_angles(fields: Any, angles: Sequence[float]) -> None:
+    """Store the six angles of `MrcHeader.imod_angles`."""
+    set_bytes(fields, 172, np.array(angles, "f4").tobytes())
+
+
+def mark_unsigned_bytes(fields: Any) -> None:
+    """Say in IMOD's way that mode 0 is unsigned. MRC2014 has only signed bytes."""
+    fields.nversion, fields.origin = 0, tuple(0 - value for value in fields.origin.item())
+    set_bytes(fields, 152, np.array([_IMOD_STAMP, 0], "i4").tobytes())
+
+
+def set_bytes(fields: Any, offset: int, content: bytes) -> None:
+    """Fill part of bytes 112 to 196, which the standard leaves to programs."""
+    extra = bytearray(fields.extra2.tobytes())
+    extra[offset - 112 : offset - 112 + len(content)] = content
+    fields.extra2 = np.void(bytes(extra))
 
 
 def read_header(path: Path) -> MrcHeader:
@@ -173,7 +226,7 @@ def _check(path: Path, header: MrcHeader) -> None:
     if min(shape) < 1 or max(shape) >= 2**24 or not 0 <= fields.nsymbt <= _MAX_EXTENDED_BYTES:
         raise UserError(f"{path} is not an MRC file, or its header is damaged.")
     if fields.mode not in _MODES:
-        raise UserError(f"{path} has MRC mode {fields.mode}. Use mode 0, 1, 2, 6 or 12.")
+        raise UserError(f"{path} has MRC mode {fields.mode}. Use mode 0, 1, 2, 6, 12 or 101.")
     if not is_compressed(path):
         check_length(path, header, path.stat().st_size)
     if max(shape) > MAX_SIDE or math.prod(shape) > MAX_VOXELS:

@@ -28,7 +28,20 @@ class MrcVolume:
         self.shape = self.header.shape
 
     def __getitem__(self, box: Box) -> NDArray[Any]:
-        return self._map(self._dtype)[box]
+        stored = self._map(self.dtype)
+        if not self.header.is_four_bit:
+            return stored[box]
+        packed = stored[box[:2]]
+        pixels = np.empty((*packed.shape[:-1], 2 * packed.shape[-1]), np.uint8)
+        pixels[..., 0::2], pixels[..., 1::2] = packed & 15, packed >> 4
+        return pixels[..., : self.shape[2]][(slice(None), slice(None), *box[2:])]
+
+    def imod_image(self, index: int) -> NDArray[Any]:
+        """Read one section with the rows and values that IMOD's programs get."""
+        image = self[(slice(index, index + 1),)][0]
+        if image.dtype == np.int8:
+            image = image.view(np.uint8) ^ np.uint8(128)
+        return image[::-1] if self.header.imod_flips_rows else image
 
     def extended_header(self) -> bytes:
         """Read the bytes between the header and the voxels."""
@@ -36,7 +49,8 @@ class MrcVolume:
             return stream.read(self.header.data_offset)[1024:]
 
     @cached_property
-    def _dtype(self) -> np.dtype[Any]:
+    def dtype(self) -> np.dtype[Any]:
+        """The type of the values that are read."""
         if self.header.dtype != np.int8:
             return self.header.dtype
         signed = self.header.bytes_are_signed
@@ -49,7 +63,8 @@ class MrcVolume:
     def _map(self, dtype: np.dtype[Any]) -> NDArray[Any]:
         try:
             source = self._unpacked.name if mrc_header.is_compressed(self.path) else str(self.path)
-            return np.asarray(np.memmap(source, dtype, "r", self.header.data_offset, self.shape))
+            offset, shape = self.header.data_offset, self.header.stored_shape
+            return np.asarray(np.memmap(source, dtype, "r", offset, shape))
         except (OSError, ValueError, EOFError, zlib.error) as error:
             raise mrc_header.unreadable(self.path, error) from error
 

@@ -1,44 +1,145 @@
-"""Writing an MRC volume a box at a time."""
+"""Writing an MRC volume or stack a box at a time."""
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
+import threading
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Iterable
+from typing import IO, Any, Callable, Iterable, Iterator, Sequence
 
 import mrcfile
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
+from emrestore.bindings.mrc.header import mark_unsigned_bytes, set_imod_angles
 from emrestore.bindings.mrc.volume import MrcVolume
 from emrestore.contract.errors import UserError
-from emrestore.contract.volumes import Box
+from emrestore.contract.volumes import Box, Shape
+
+Write = Callable[[Box, "NDArray[Any]"], None]
+# Sums over so many values stay exact enough in float32, and in the processor's cache.
+_RUN_VALUES = 2**16
 
 
-def stream_like(
-    path: Path, pieces: Iterable[tuple[Box, NDArray[np.float32]]], like: MrcVolume, label: str
-) -> None:
-    """Stream boxes that cover a volume into a new float32 file that overlays `like`."""
-    extended = like.extended_header() if like.header.extended_header_is_standard else b""
-    with mrcfile.new(str(path)) as empty:
-        header = empty.header.copy()
-    header.mode, header.ispg, header.nsymbt = 2, 1, len(extended)
-    header.nz, header.ny, header.nx = header.mz, header.my, header.mx = like.shape
-    like.header.copy_geometry(header, label)
-    offset, statistics = header.nbytes + len(extended), _Statistics()
-    with path.open("r+b") as file:
+@dataclass(frozen=True)
+class Layout:
+    """All of a new file but its values and their statistics."""
+
+    fields: Any
+    dtype: np.dtype[Any]
+    extended: bytes = b""
+
+    @classmethod
+    def new(
+        cls,
+        shape: Shape,
+        voxel_size_angstrom: float | None,
+        labels: Sequence[str],
+        *,
+        dtype: DTypeLike = np.float32,
+        is_stack: bool = False,
+        imod_origin: Sequence[float] = (0, 0, 0),
+        imod_angles: Sequence[float] = (0,) * 6,
+    ) -> Layout:
+        """Describe a `(z, y, x)` file. The origin is `(x, y, z)`, as IMOD is to read it."""
+        fields = np.zeros((), mrcfile.dtypes.HEADER_DTYPE).view(np.recarray)
+        fields.map, fields.nversion = b"MAP ", 20141
+        fields.machst = mrcfile.utils.machine_stamp_from_byte_order("=")
+        fields.cellb, fields.mapc, fields.mapr, fields.maps = (90, 90, 90), 1, 2, 3
+        dtype = np.dtype(dtype).newbyteorder("=")
+        fields.mode = 0 if dtype == np.uint8 else mrcfile.utils.mode_from_dtype(dtype)
+        fields.nz, fields.ny, fields.nx = fields.mz, fields.my, fields.mx = shape
+        fields.ispg, fields.mz = (0, 1) if is_stack else (1, shape[0])
+        fields.cella = tuple(
+            (voxel_size_angstrom or 0) * int(n) for n in (fields.mx, fields.my, fields.mz)
+        )
+        # IMOD negates the origin of an MRC2014 file.
+        fields.origin = tuple(0 - value for value in imod_origin)
+        set_imod_angles(fields, imod_angles)
+        # As IMOD does, a full list keeps its first label and loses the next.
+        kept = [label.encode("ascii", "replace") for label in [*labels[:1], *labels[1:][-9:]]]
+        fields.label, fields.nlabl = kept + [b""] * (10 - len(kept)), len(kept)
+        return cls(fields, dtype)
+
+    @classmethod
+    def like(
+        cls, source: MrcVolume, label: str, *, dtype: DTypeLike = np.float32, is_stack: bool = False
+    ) -> Layout:
+        """Describe a file that overlays `source`, and has its labels and one more."""
+        header = source.header
+        layout = cls.new(
+            source.shape, None, [*header.labels, label], dtype=dtype, is_stack=is_stack
+        )
+        fields = layout.fields
+        header.copy_geometry(fields)
+        if is_stack:
+            fields.cella.z, fields.mz = fields.cella.z / fields.mz, 1
+        extended = source.extended_header() if header.extended_header_is_standard else b""
+        fields.nsymbt = len(extended)
+        return cls(fields, layout.dtype, extended)
+
+    @property
+    def shape(self) -> Shape:
+        """The size as `(z, y, x)`."""
+        return int(self.fields.nz), int(self.fields.ny), int(self.fields.nx)
+
+
+@contextlib.contextmanager
+def writing(path: Path, layout: Layout) -> Iterator[Write]:
+    """Give a function that writes a box. The boxes must cover the file, each voxel once.
+
+    Values for an integer file are rounded and clipped. Threads may write at the same time.
+    """
+    fields, shape, dtype = layout.fields.copy(), layout.shape, layout.dtype
+    offset, statistics = fields.nbytes + len(layout.extended), _Statistics()
+
+    def write(box: Box, values: NDArray[Any]) -> None:
+        if dtype.kind in "iu" and values.dtype != dtype:
+            _check_finite(float(values.sum(dtype=np.float64)))
+            values = np.rint(values).clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
+        if values.shape[2] < shape[2]:
+            np.memmap(file, dtype, "r+", offset, shape)[box] = values
+        for z, plane in enumerate(values, box[0].start or 0):
+            plane = np.ascontiguousarray(plane, dtype)
+            statistics.add(plane.reshape(-1))
+            # Whole rows go by a plain write, which is twice as fast as filling mapped pages.
+            if plane.shape[1] == shape[2]:
+                start = offset + (z * shape[1] + (box[1].start or 0)) * shape[2] * dtype.itemsize
+                _write_at(file, plane, start)
+
+    with path.open("w+b") as file:
         # A full disk must fail here: in a mapped page it would kill the process.
-        _reserve(file, offset + 4 * math.prod(like.shape))
-        for box, values in pieces:
-            np.memmap(file, np.float32, "r+", offset, like.shape)[box] = values
-            statistics.add(values)
-        if not math.isfinite(statistics.squares):
-            raise UserError(f"The result for {like.path} is not finite, so it was not kept.")
-        header.dmin, header.dmax = statistics.least, statistics.greatest
-        header.dmean, header.rms = statistics.mean, math.sqrt(statistics.squares / statistics.count)
+        _reserve(file, offset + dtype.itemsize * math.prod(shape))
+        yield write
+        _check_finite(statistics.squares)
+        fields.dmin, fields.dmax = statistics.least, statistics.greatest
+        fields.dmean, fields.rms = statistics.mean, math.sqrt(statistics.squares / statistics.count)
+        if dtype == np.uint8:
+            mark_unsigned_bytes(fields)
         file.seek(0)
-        file.write(header.tobytes() + extended)
+        file.write(fields.tobytes() + layout.extended)
+
+
+def stream(path: Path, pieces: Iterable[tuple[Box, NDArray[Any]]], layout: Layout) -> None:
+    """Write boxes that cover a file."""
+    with writing(path, layout) as write:
+        for box, values in pieces:
+            write(box, values)
+
+
+def _check_finite(total: float) -> None:
+    if not math.isfinite(total):
+        raise UserError("The result is not finite, so it was not kept.")
+
+
+def _write_at(file: IO[bytes], plane: NDArray[Any], start: int) -> None:
+    content = plane.reshape(-1).view(np.uint8)
+    while content.size:
+        done = os.pwrite(file.fileno(), content.data, start)
+        content, start = content[done:], start + done
 
 
 def _reserve(file: IO[bytes], length: int) -> None:
@@ -53,15 +154,20 @@ class _Statistics:
     def __init__(self) -> None:
         self.count, self.mean, self.squares = 0, 0.0, 0.0
         self.least, self.greatest = math.inf, -math.inf
+        self._lock = threading.Lock()
 
-    def add(self, values: NDArray[np.float32]) -> None:
-        for plane in values:
-            self.least = min(self.least, float(plane.min()))
-            self.greatest = max(self.greatest, float(plane.max()))
-            exact = plane.astype(np.float64)
-            mean = float(exact.mean())
-            exact -= mean
-            step, share = mean - self.mean, plane.size / (self.count + plane.size)
-            self.squares += float(np.einsum("ij,ij", exact, exact)) + step**2 * self.count * share
-            self.mean += step * share
-            self.count += plane.size
+    def add(self, values: NDArray[Any]) -> None:
+        for start in range(0, values.size, _RUN_VALUES):
+            run = values[start : start + _RUN_VALUES].astype(np.float32, copy=False)
+            least, greatest = float(run.min()), float(run.max())
+            # About one of the values, the sums do not cancel.
+            pivot = float(run[run.size // 2])
+            centred = run - np.float32(pivot)
+            offset = float(np.einsum("i->", centred)) / run.size
+            squares = float(np.einsum("i,i", centred, centred)) - offset**2 * run.size
+            with self._lock:
+                self.least, self.greatest = min(self.least, least), max(self.greatest, greatest)
+                step, share = pivot + offset - self.mean, run.size / (self.count + run.size)
+                self.squares += max(squares, 0) + step**2 * self.count * share
+                self.mean += step * share
+                self.count += run.size

@@ -1,27 +1,34 @@
-"""Writing volumes under their final names."""
+"""Writing MRC files under their final names."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
-import mrcfile
-import numpy as np
 from numpy.typing import NDArray
 
 from emrestore.bindings.mrc.volume import MrcVolume
-from emrestore.bindings.mrc.writing import stream_like
-from emrestore.contract.volumes import Box
+from emrestore.bindings.mrc.writing import Layout, Write, stream, writing
+from emrestore.contract.volumes import Box, whole
 from emrestore.io.atomic import replacing
 
 
+@contextlib.contextmanager
+def new_mrc(path: Path, layout: Layout) -> Iterator[Write]:
+    """Give a function that writes a box. The file gets its name when the block ends well."""
+    with replacing(path) as temporary, writing(temporary, layout) as write:
+        yield write
+
+
 def write_like(
-    path: Path, pieces: Iterable[tuple[Box, NDArray[np.float32]]], like: MrcVolume, label: str
+    path: Path, pieces: Iterable[tuple[Box, NDArray[Any]]], like: MrcVolume, label: str
 ) -> None:
     """Write boxes that cover a volume as a float32 file that overlays `like`."""
     with replacing(path) as temporary:
-        stream_like(temporary, pieces, like, label)
+        stream(temporary, pieces, Layout.like(like, label))
 
 
-def write_array(path: Path, array: NDArray[np.float32], voxel_size_angstrom: float) -> None:
+def write_array(path: Path, array: NDArray[Any], voxel_size_angstrom: float) -> None:
     """Write a volume that has no file behind it."""
-    with replacing(path) as temporary:
-        mrcfile.write(temporary, array, voxel_size=voxel_size_angstrom)
+    with new_mrc(path, Layout.new(array.shape, voxel_size_angstrom, [])) as write:
+        write(whole(array.shape), array)

@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 
 from emrestore import UserError
 from emrestore.bindings.mrc.volume import MrcVolume, read_array
+from emrestore.bindings.mrc.writing import Layout
 from emrestore.contract.volumes import whole
-from emrestore.io.volumes import write_like
+from emrestore.io.volumes import new_mrc, write_like
 
 IMOD_STAMP = 1146047817
 VALUES = np.random.default_rng(0).integers(1, 100, (4, 6, 8))
@@ -135,3 +136,34 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
         write_like(tmp_path / "out.mrc", [(whole(like.shape), VALUES * np.nan)], like, "")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in.mrc", "out.mrc"]
     assert (tmp_path / "out.mrc").read_text() == "old"
+
+
+@pytest.mark.parametrize(("width", "old_form"), [(7, False), (8, False), (8, True)])
+def test_four_bit_files(tmp_path, width, old_form):
+    values = np.random.default_rng(0).integers(16, size=(3, 5, width), dtype=np.uint8)
+    padded = np.pad(values, ((0, 0), (0, 0), (0, width % 2)))
+    path = write(tmp_path / "a.mrc", (padded[..., ::2] + 16 * padded[..., 1::2]).view(np.int8))
+    if old_form:
+        patch_bytes(path, 152, [1146047817, 16])
+    else:
+        patch_bytes(path, 0, [width, 5, 3, 101])
+    volume = MrcVolume(path)
+    assert np.array_equal(read_array(volume), values)
+    assert np.array_equal(volume[slice(1, 3), slice(0, 2), slice(3, 6)], values[1:3, :2, 3:6])
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i1", "i2", "u2", "f2", "f4"])
+def test_written_values_are_rounded_and_clipped_and_the_origin_is_imods(tmp_path, dtype):
+    values = np.linspace(-300.3, 320.3, 60, dtype=np.float32).reshape(3, 4, 5)
+    layout = Layout.new(values.shape, 2.5, ["a"], dtype=dtype, is_stack=True, imod_origin=(1, 2, 3))
+    with new_mrc(tmp_path / "a.mrc", layout) as put:
+        put(whole((3, 1, 5)), values[:, :1])
+        for columns in (slice(0, 2), slice(2, 5)):
+            put((slice(0, 3), slice(1, 4), columns), values[:, 1:, columns])
+    volume = MrcVolume(tmp_path / "a.mrc")
+    if dtype[0] != "f":
+        values = values.round().clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
+    assert np.array_equal(read_array(volume), values.astype(dtype))
+    assert (volume.header.imod_origin, volume.header.voxel_size_angstrom) == ((1, 2, 3), 2.5)
+    assert volume.header.is_stack
+    assert dtype in ("u1", "f2") or mrcfile.validate(tmp_path / "a.mrc")
