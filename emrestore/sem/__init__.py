@@ -1,0 +1,1 @@
+"""Scanning electron microscopy: its noise, its blur, and their removal."""
