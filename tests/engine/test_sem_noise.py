@@ -30,9 +30,9 @@ def test_one_image_gives_the_noise(truth):
 
 
 def test_clipped_pixels_and_padding_do_not_mislead():
-    scan = add_noise(texture(side=512), 20, 6, 0.3, np.random.default_rng(1)).clip(0, 255).round()
+    scan = add_noise(texture(side=512), 20, 8, 0.3, np.random.default_rng(1)).clip(0, 255).round()
     assert (scan == 255).mean() > 0.04
-    assert_noise(estimate_noise([np.pad(scan, 60).astype(np.uint8)]), 20, 6, 0.3)
+    assert_noise(estimate_noise([np.pad(scan, 60).astype(np.uint8)]), 20, 8, 0.3)
 
 
 def test_repeats_tell_noise_from_the_finest_texture():
