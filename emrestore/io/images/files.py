@@ -1,0 +1,135 @@
+"""What all image files have in common, and MRC files as such."""
+
+import contextlib
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from emrestore.bindings.mrc.volume import MrcVolume
+from emrestore.bindings.mrc.writing import Layout, writing
+from emrestore.contract.errors import UserError
+from emrestore.contract.volumes import Shape, describe
+from emrestore.io.images.scratch import Plane, bands
+from emrestore.io.images.tones import Tones, to_type
+
+MAX_PIXELS = 2**32
+_BAR_LABEL = re.compile(r"Data bar: the last (\d+) rows")
+
+
+@dataclass(frozen=True)
+class Result:
+    """What a new file holds that differs from the file it was made from."""
+
+    #: The planes above the data bar, in order.
+    planes: Iterable[Plane]
+    dtype: np.dtype[Any]
+    label: str
+    #: Given only if it is not the source's own.
+    pixel_size_angstrom: float | None = None
+
+
+class ImageFile:
+    """One file of `(z, y, x)` grey values, data bar included."""
+
+    path: Path
+    shape: Shape
+    pixel_size_angstrom: float | None = None
+    #: What the file says of its data bar. None if it says nothing.
+    bar_rows: int | None = None
+    #: Whether the planes could be one volume, and not channels or time points as well.
+    has_one_axis = True
+    tones = Tones(1)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The type of the grey values."""
+        raise NotImplementedError
+
+    def stored(self, z: int, rows: slice, columns: slice = slice(None)) -> NDArray[Any]:
+        """Read `(y, x, samples)` as the file has them."""
+        raise NotImplementedError
+
+    def write_result(self, path: Path, result: Result) -> None:
+        """Write a file of this one's format, with its tags and its data bar."""
+        raise NotImplementedError
+
+    def grey(self, z: int, rows: slice, columns: slice = slice(None)) -> NDArray[Any]:
+        """Read `(y, x)` grey values."""
+        return self.tones.grey(self.stored(z, rows, columns))
+
+    def result_bands(
+        self, result: Result, cuts: list[slice]
+    ) -> Iterator[tuple[int, slice, NDArray[Any]]]:
+        """Give a result's z, rows and samples. Another type than the file's has plain grey."""
+        for z, plane in zip(range(self.shape[0]), result.planes, strict=True):
+            height = plane.shape[0]
+            for rows in cuts:
+                grey = to_type(plane[rows], result.dtype)
+                if rows.stop > height:
+                    bar = self.grey(z, slice(max(height, rows.start), rows.stop))
+                    grey = np.concatenate([grey, bar.astype(result.dtype)])
+                if self.tones.is_plain or result.dtype != self.dtype:
+                    yield z, rows, grey[..., None]
+                else:
+                    yield z, rows, self.tones.stored(grey, self.stored(z, rows))
+
+    def check_size(self, most: int = MAX_PIXELS) -> None:
+        """Refuse an image that is empty or too large, before it is read."""
+        if not 0 < self.shape[1] * self.shape[2] <= most:
+            raise UserError(
+                f"{self.path} is {describe(self.shape[1:])}. The limit for one image of this "
+                f"format is {most:,} pixels."
+            )
+
+
+@contextlib.contextmanager
+def reading(path: Path, format_name: str) -> Iterator[None]:
+    """Turn whatever a decoder raises for a damaged file into one message."""
+    try:
+        yield
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:
+        cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        raise UserError(f"{path} cannot be read as {format_name}: {cause}.") from error
+
+
+def bar_label(rows: int) -> str:
+    """Word the MRC label by which a converted image keeps the height of its data bar."""
+    return f"Data bar: the last {rows} rows"
+
+
+class MrcFile(ImageFile):
+    """An MRC image, stack or volume, with its rows as stored."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.volume = path, MrcVolume(path)
+        header = self.volume.header
+        self.shape, self.pixel_size_angstrom = self.volume.shape, header.voxel_size_angstrom
+        marks = [match for label in header.labels if (match := _BAR_LABEL.fullmatch(label))]
+        self.bar_rows = int(marks[0][1]) if marks else 0
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The type of the grey values."""
+        return self.volume.dtype.newbyteorder("=")
+
+    def stored(self, z: int, rows: slice, columns: slice = slice(None)) -> NDArray[Any]:
+        """Read `(y, x, 1)` values."""
+        return self.volume[slice(z, z + 1), rows, columns][0, :, :, None]
+
+    def write_result(self, path: Path, result: Result) -> None:
+        """Write an MRC file that overlays this one."""
+        is_stack = self.volume.header.is_stack
+        layout = Layout.like(self.volume, result.label, dtype=result.dtype, is_stack=is_stack)
+        if size := result.pixel_size_angstrom:
+            fields = layout.fields
+            fields.cella = tuple(size * int(count) for count in (fields.mx, fields.my, fields.mz))
+        with writing(path, layout) as write:
+            for z, rows, samples in self.result_bands(result, bands(*self.shape[1:])):
+                write((slice(z, z + 1), rows, slice(0, self.shape[2])), samples[None, ..., 0])
