@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import re
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from pyworkflow.utils.retry_streaming import retry_on_sqlite_lock
 from tomo.objects import TiltSeriesBase
 
 from emrestore.contract.errors import UserError
+from emrestore.contract.image_names import safe_name
 from emrestore.contract.pairing import PairPaths
 
 
@@ -107,9 +107,8 @@ def read_set(scipion_set: Any, earlier: Snapshot | None = None) -> Snapshot:
 
 
 def file_name(ts_id: str) -> str:
-    """Give a tsId a name of its own that is safe in Scipion's paths, where , @ and : are syntax."""
-    safe = re.sub(r"[^A-Za-z0-9_+-]", "_", ts_id)[:80]
-    return safe if safe == ts_id else f"{safe}_{hashlib.sha256(ts_id.encode()).hexdigest()[:6]}"
+    """Give a tsId a name of its own that is safe in Scipion's paths."""
+    return safe_name(ts_id)
 
 
 def path_of(location: str) -> Path:

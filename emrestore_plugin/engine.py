@@ -11,18 +11,18 @@ from typing import Any
 
 from emrestore.contract.errors import UserError
 from emrestore.contract.jobs import Outcome, job_text, outcome_path, read_outcome
-from emrestore.contract.options import COMMANDS
+from emrestore.contract.options import JOBS
 from emrestore_plugin import Plugin
 
 
 def run_engine(protocol: Any, command: str, name: str, **values: Any) -> Outcome:
     """Run one job. It succeeds only by its outcome, since a queue hides exit codes."""
     on_gpu = protocol.usesGpu()
-    if "device" in COMMANDS[command].types():
+    if "device" in JOBS[command].types():
         values["device"] = f"cuda:{protocol._stepsExecutor.getGpuList()[0]}" if on_gpu else "cpu"
     job = Path(protocol._getExtraPath("jobs", f"{name}.json"))
     job.parent.mkdir(exist_ok=True)
-    job.write_text(job_text(command, COMMANDS[command].from_mapping(values)))
+    job.write_text(job_text(command, JOBS[command].from_mapping(values)))
     outcome_path(job).unlink(missing_ok=True)
     environment, workers = Plugin.getEnviron(), protocol.numberOfThreads.get() - 1
     if workers > 1 and not protocol.useQueueForSteps():

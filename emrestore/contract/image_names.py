@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import glob
+import hashlib
 import os
 import re
 from collections import Counter
@@ -17,7 +18,26 @@ MRC_ENDING = re.compile(rf"\.{_MRC}$", re.IGNORECASE)
 TIFF_ENDING = re.compile(rf"\.{_TIFF}$", re.IGNORECASE)
 IMAGE_ENDING = re.compile(rf"\.({_MRC}|{_TIFF}|png)$", re.IGNORECASE)
 MOVIE_ENDING = re.compile(rf"\.({_MRC}|{_TIFF}|eer)$", re.IGNORECASE)
+#: The label of an MRC file whose rows are in a TIFF file's order.
+FROM_THE_TOP = "Rows run from the top, as in the imported image"
+_BAR_LABEL = re.compile(r"Data bar: the last (\d+) rows")
 _OUR_FIGURES = (".report.png", ".score.png")
+
+
+def bar_label(rows: int) -> str:
+    """Word the MRC label by which an imported image keeps the height of its data bar."""
+    return f"Data bar: the last {rows} rows"
+
+
+def labelled_bar_rows(labels: Sequence[str]) -> int:
+    """Read the height that `bar_label` recorded, or 0."""
+    return next((int(match[1]) for match in map(_BAR_LABEL.fullmatch, labels) if match), 0)
+
+
+def safe_name(name: str) -> str:
+    """Give a name one of its own that is safe in Scipion's paths, where , @ and : are syntax."""
+    safe = re.sub(r"[^A-Za-z0-9_+-]", "_", name)[:80]
+    return safe if safe == name else f"{safe}_{hashlib.sha256(os.fsencode(name)).hexdigest()[:6]}"
 
 
 def natural_key(path: Path | str) -> list[Any]:
@@ -98,10 +118,17 @@ def pair_images(
 
 
 def match_names(firsts: Sequence[str], seconds: Sequence[str], flags: tuple[str, str]) -> list[int]:
-    """Give the index in `seconds` of each first name's partner.
+    """Give the index in `seconds` of each first name's partner, or refuse those without one."""
+    partners, problems = find_partners(firsts, seconds), Problems()
+    for name, partner in zip(firsts, partners):
+        if partner is None:
+            problems.add(no_partner(name, flags))
+    problems.raise_any()
+    return [partner or 0 for partner in partners]
 
-    Partners have the same name, once the words that all of a side share are left out.
-    """
+
+def find_partners(firsts: Sequence[str], seconds: Sequence[str]) -> list[int | None]:
+    """Pair names that are the same, once the words that all of one side share are left out."""
     if len(firsts) == len(seconds) == 1:
         return [0]
     left, right = [_words(name) for name in firsts], [_words(name) for name in seconds]
@@ -109,17 +136,15 @@ def match_names(firsts: Sequence[str], seconds: Sequence[str], flags: tuple[str,
     both = own_left & own_right
     exact = _positions(right)
     loose = _positions([_without(words, own_right - both) for words in right])
-    problems, partners = Problems(), []
-    for name, words in zip(firsts, left):
-        partner = exact.get(words, loose.get(_without(words, own_left - both)))
-        if partner is None:
-            problems.add(
-                f"{name} in {flags[0]} has no partner in {flags[1]}. Give partners the same name "
-                "in two folders, or names that differ only in a word such as _noisy and _clean."
-            )
-        partners.append(partner or 0)
-    problems.raise_any()
-    return partners
+    return [exact.get(words, loose.get(_without(words, own_left - both))) for words in left]
+
+
+def no_partner(name: str, flags: tuple[str, str]) -> str:
+    """Word the error of a name that `find_partners` left alone."""
+    return (
+        f"{name} in {flags[0]} has no partner in {flags[1]}. Give partners the same name in two "
+        "folders, or names that differ only in a word such as _noisy and _clean."
+    )
 
 
 def _positions(keys: Sequence[tuple[str, ...]]) -> dict[tuple[str, ...], int]:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from emrestore import __version__
 from emrestore.contract.errors import UserError
-from emrestore.contract.options import COMMANDS
+from emrestore.contract.options import COMMANDS, JOBS
 from emrestore.contract.options.base import Options
 
 FORMAT_VERSION = 1
@@ -71,11 +71,11 @@ def read_job(path: Path) -> tuple[str, Options]:
     """Read a job file's command and options."""
     job = _read_json(path)
     command, values = job.get("command"), job.get("options")
-    if not isinstance(command, str) or command not in COMMANDS or not isinstance(values, dict):
+    if not isinstance(command, str) or command not in JOBS or not isinstance(values, dict):
         raise UserError(f'{path} needs a "command" ({", ".join(COMMANDS)}) and its "options".')
     if job.get("version", __version__) != __version__:
         raise UserError(version_mismatch(job["version"], __version__))
-    return command, COMMANDS[command].from_mapping(values)
+    return command, JOBS[command].from_mapping(values)
 
 
 def version_mismatch(wanted: str, found: str) -> str:

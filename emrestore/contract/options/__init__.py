@@ -5,6 +5,7 @@ from __future__ import annotations
 from emrestore.contract.options.base import Options
 from emrestore.contract.options.denoising import DenoiseOptions, TrainOptions
 from emrestore.contract.options.halves import HalvesOptions
+from emrestore.contract.options.images import ConvertOptions
 from emrestore.contract.options.scoring import ScoreOptions
 from emrestore.contract.options.sem import DeconvolveOptions, PsfOptions
 from emrestore.contract.options.simulation import DemoOptions, DoctorOptions, SimulateOptions
@@ -20,3 +21,5 @@ COMMANDS: dict[str, type[Options]] = {
     "demo": DemoOptions,
     "doctor": DoctorOptions,
 }
+#: What a job file may ask for: the commands, and what only Scipion needs.
+JOBS: dict[str, type[Options]] = {**COMMANDS, "convert": ConvertOptions}

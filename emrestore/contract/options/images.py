@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, Optional
 
-from emrestore.contract.options.base import Options, option
+from emrestore.contract.options.base import InputOptions, Options, OutputOptions, option
 
 
 @dataclass(frozen=True)
@@ -40,3 +40,8 @@ class ImageResultOptions(ImageOptions):
         "float32 for MRC, and same for TIFF and PNG.",
         advanced=True,
     )
+
+
+@dataclass(frozen=True)
+class ConvertOptions(ImageOptions, OutputOptions, InputOptions):
+    """Rewrite images as MRC files, for Scipion."""

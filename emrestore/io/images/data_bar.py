@@ -46,21 +46,22 @@ def _same_tone(row: NDArray[Any], other: NDArray[Any]) -> bool:
 
 
 def _lettering(bottom: NDArray[Any]) -> int:
-    """Find a scale bar and letters in pure white, drawn over a picture that has no white."""
-    white = bottom == np.iinfo(bottom.dtype).max
-    long_runs = np.flatnonzero(_longest_runs(white) > bottom.shape[1] / 20)
-    lettered = np.flatnonzero(_strokes(white) >= _STROKES)
-    if not len(long_runs) or len(lettered) < _LEAST_ROWS:
+    """Find a scale bar, and letters beside or below it, drawn over the picture in pure white."""
+    full = np.iinfo(bottom.dtype).max
+    white = bottom == full
+    ruled = np.flatnonzero(_longest_runs(white) > bottom.shape[1] / 20)
+    if not len(ruled) or ruled[-1] - ruled[0] > len(bottom) / 10:
         return 0
-    top = int(min(long_runs[0], lettered[0]))
-    while top and white[top - 1].any():
+    top = int(ruled[0])
+    # Ticks and letters may rise above the scale bar.
+    while top and (white[top - 1] & white[top]).sum() >= _STROKES:
         top -= 1
-    # Saturated parts of a picture fade in, and lettering does not.
-    beside = bottom[top:, 1:][white[top:, :-1] & ~white[top:, 1:]]
-    is_sharp = beside.size and np.median(beside) < 0.75 * np.iinfo(bottom.dtype).max
-    if top < len(bottom) / 3 or white[:top].mean() > 0.01 * white[top:].mean() or not is_sharp:
+    if top < len(bottom) / 3 or white[:top].mean() > 0.1 * white[top:].mean():
         return 0
-    return len(bottom) - top
+    # Saturated parts of a picture fade out over several pixels, and lettering does not.
+    beyond = bottom[top:, 2:][white[top:, :-2] & ~white[top:, 1:-1]]
+    is_sharp = beyond.size and np.median(beyond) < 0.6 * full
+    return len(bottom) - top if is_sharp and _has_letters(white[top:]) else 0
 
 
 def _strokes(ink: NDArray[np.bool_]) -> NDArray[Any]:

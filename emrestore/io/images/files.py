@@ -1,7 +1,6 @@
 """What all image files have in common, and MRC files as such."""
 
 import contextlib
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,12 +12,12 @@ from numpy.typing import NDArray
 from emrestore.bindings.mrc.volume import MrcVolume
 from emrestore.bindings.mrc.writing import Layout, writing
 from emrestore.contract.errors import UserError
+from emrestore.contract.image_names import FROM_THE_TOP, labelled_bar_rows
 from emrestore.contract.volumes import Shape, describe
 from emrestore.io.images.scratch import Plane, bands
 from emrestore.io.images.tones import Tones, to_type
 
 MAX_PIXELS = 2**32
-_BAR_LABEL = re.compile(r"Data bar: the last (\d+) rows")
 
 
 @dataclass(frozen=True)
@@ -43,6 +42,8 @@ class ImageFile:
     bar_rows: int | None = None
     #: Whether the planes could be one volume, and not channels or time points as well.
     has_one_axis = True
+    #: Whether the first row is shown at the top.
+    starts_at_top = True
     tones = Tones(1)
 
     @property
@@ -99,11 +100,6 @@ def reading(path: Path, format_name: str) -> Iterator[None]:
         raise UserError(f"{path} cannot be read as {format_name}: {cause}.") from error
 
 
-def bar_label(rows: int) -> str:
-    """Word the MRC label by which a converted image keeps the height of its data bar."""
-    return f"Data bar: the last {rows} rows"
-
-
 class MrcFile(ImageFile):
     """An MRC image, stack or volume, with its rows as stored."""
 
@@ -111,8 +107,8 @@ class MrcFile(ImageFile):
         self.path, self.volume = path, MrcVolume(path)
         header = self.volume.header
         self.shape, self.pixel_size_angstrom = self.volume.shape, header.voxel_size_angstrom
-        marks = [match for label in header.labels if (match := _BAR_LABEL.fullmatch(label))]
-        self.bar_rows = int(marks[0][1]) if marks else 0
+        self.bar_rows = labelled_bar_rows(header.labels)
+        self.starts_at_top = FROM_THE_TOP in header.labels
 
     @property
     def dtype(self) -> np.dtype[Any]:

@@ -69,9 +69,9 @@ class PngFile(ImageFile):
             png.paste(band, (0, rows.start))
         if self.tones.palette is not None:
             png.putpalette(self.tones.palette.tobytes())
-        texts = {key: text for key, text in self._info.items() if isinstance(text, str)}
+        texts = {str(key): text for key, text in self._info.items() if isinstance(text, str)}
         texts |= {"Software": result.label} | ({_PIXEL_SIZE: repr(size)} if size else {})
         chunks = PngInfo()
         for key, text in texts.items():
-            chunks.add_text(str(key), text)
+            chunks.add_text(key, text)
         png.save(path, "PNG", pnginfo=chunks, dpi=self._info.get("dpi"), compress_level=3)

@@ -162,7 +162,7 @@ class TiffFile(ImageFile):
         if math.prod(sizes.values()) != self.shape[0]:
             sizes = {"Z": self.shape[0]}
         sizes = {axis: size for axis, size in sizes.items() if size > 1}
-        tags = {
+        tags: dict[str, Any] = {
             "extratags": list(_kept_tags(tiff, first)),
             "photometric": "miniswhite" if first.photometric == 0 else "minisblack",
         }

@@ -61,7 +61,8 @@ class Form:
 
 def write_strips(path: Path, form: Form, strips: Iterable[NDArray[Any]], label: str) -> None:
     """Write the strips of each page in turn."""
-    shape, axes, tags = form.shape, form.axes, {"photometric": "minisblack"} | form.tags
+    shape, axes = form.shape, form.axes
+    tags: dict[str, Any] = {"photometric": "minisblack"} | form.tags
     if form.samples > 1:
         shape, axes, tags["planarconfig"] = (*shape, form.samples), axes + "S", "contig"
     if form.flavour:

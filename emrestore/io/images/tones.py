@@ -56,13 +56,13 @@ class Tones:
     def grey(self, stored: NDArray[Any]) -> NDArray[Any]:
         """Give the grey values."""
         if self._levels is not None:
-            return self._levels[stored[..., 0]]
+            return np.asarray(self._levels[stored[..., 0]])
         return stored[..., 1 if self.samples > 2 else 0]
 
     def coloured(self, stored: NDArray[Any]) -> NDArray[np.bool_]:
         """Mark the pixels that are not grey."""
         if self._levels is not None:
-            return ~self._is_grey[stored[..., 0]]
+            return np.asarray(~self._is_grey[stored[..., 0]])
         colours = stored[..., : 3 if self.samples > 2 else 1]
         return np.asarray((colours != colours[..., :1]).any(axis=-1))
 
