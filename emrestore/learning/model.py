@@ -9,17 +9,21 @@ import torch
 from torch import Tensor
 
 from emrestore.learning.networks.base import Network
+from emrestore.learning.networks.pyramid import PyramidNet
 from emrestore.learning.networks.subvoxel import SubvoxelNet
 from emrestore.learning.networks.unet import UNet
 
-_NETWORKS: dict[str, type[Network]] = {"subvoxel": SubvoxelNet, "unet": UNet}
+_NETWORKS: dict[str, type[Network]] = {"subvoxel": SubvoxelNet, "unet": UNet, "pyramid": PyramidNet}
 _ARCHITECTURE_LIMITS = {
     "channels": 1024,
     "coarse_channels": 1024,
     "blocks": 32,
     "depth": 6,
     "kernel": 9,
+    "axes": 3,
+    "batch_norm": 1,
 }
+_METHODS = {"cryocare", "noise2void", "care", "cryocare-pairs", "cryocare-tilts"}
 
 
 @dataclass(frozen=True)
@@ -28,10 +32,12 @@ class ModelInfo:
 
     #: The network's `name`, and its constructor's arguments.
     architecture: dict[str, Any]
-    method: Literal["cryocare"] = "cryocare"
+    #: `cryocare` is for half tomograms. The others take one image or volume.
+    method: str = "cryocare"
     #: `mean`: one pass over the mean of the halves. `halves`: the mean of a pass over each.
     applied_to: Literal["mean", "halves"] = "halves"
     #: A fixed `mean` and `std`, as cryoCARE's own models have. None standardises each tomogram.
+    #: A model for images has those of a typical training image, and that image's `grain`.
     normalisation: dict[str, float] | None = None
     voxel_size_angstrom: float | None = None
     #: The training options that were in force. Empty for a model that cryoCARE trained.
@@ -40,13 +46,17 @@ class ModelInfo:
     snr: dict[str, Any] | None = None
     #: Rows of step, training loss and validation loss.
     curve: list[Any] = field(default_factory=list)
+    #: What was measured of the training images' noise, and how training dealt with it.
+    noise: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         fixed = self.normalisation or {"mean": 0, "std": 1}
         if not (math.isfinite(fixed["mean"]) and 0 < fixed["std"] < math.inf):
             raise ValueError("its normalisation is not finite")
-        if self.method != "cryocare" or self.applied_to not in ("mean", "halves"):
+        if self.method not in _METHODS or self.applied_to not in ("mean", "halves"):
             raise ValueError(f"its method, {self.method} on {self.applied_to}, is unknown")
+        if self.method != "cryocare" and not 0 < fixed["grain"] < math.inf:
+            raise ValueError("its normalisation is not finite")
         if not 0 < (self.voxel_size_angstrom or 1) < math.inf:
             raise ValueError("its voxel size is not positive")
 
@@ -68,7 +78,8 @@ class Model:
             raise ValueError("its weights do not fit its architecture")
         if not all(tensor.isfinite().all() for tensor in weights.values()):
             raise ValueError("its weights hold NaN or infinite values, so its training failed")
-        network.load_state_dict({k: v.float() for k, v in weights.items()}, assign=True)
+        types = {name: tensor.dtype for name, tensor in network.state_dict().items()}
+        network.load_state_dict({k: v.to(types[k]) for k, v in weights.items()}, assign=True)
         return cls(network, info)
 
 
@@ -81,7 +92,18 @@ def empty_network(architecture: Mapping[str, Any]) -> Network:
         return _NETWORKS[architecture["name"]](**sizes)
 
 
+def new_network(architecture: Mapping[str, Any], start: Model | None, seed: int) -> Network:
+    """Build a network to train: a copy of `start`'s, or one with random weights."""
+    network = empty_network(architecture).to_empty(device="cpu")
+    if start:
+        network.load_state_dict(start.network.state_dict())
+    else:
+        network.initialise(torch.Generator().manual_seed(seed))
+    return network
+
+
 def on_device(network: Network, device: torch.device) -> Network:
     """Move a network, with its weights in the order that convolutions are fastest in."""
-    network.to(device, memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
+    order = torch.channels_last_3d if network.axes == 3 else torch.channels_last
+    network.to(device, memory_format=order)  # type: ignore[call-overload]
     return network

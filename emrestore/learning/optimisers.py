@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 
 class Muon(torch.optim.Optimizer):
@@ -56,6 +56,20 @@ def orthogonalised(matrices: Tensor) -> Tensor:
         factor = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315) + 3.4445 * identity
         product, gram = factor @ product, factor @ gram @ factor
     return product @ matrices
+
+
+def muon_and_adam(network: nn.Module, rate: float) -> list[torch.optim.Optimizer]:
+    """Give Muon for the weights and Adam for the biases."""
+    parameters = list(network.parameters())
+    return [
+        Muon([p for p in parameters if p.ndim > 1], rate, weight_decay=0.1),
+        torch.optim.Adam([p for p in parameters if p.ndim <= 1], rate / 5, fused=True),
+    ]
+
+
+def keras_adam(network: nn.Module) -> list[torch.optim.Optimizer]:
+    """Give Adam at CSBDeep's rate, with Keras's epsilon."""
+    return [torch.optim.Adam(network.parameters(), 4e-4, eps=1e-7, fused=True)]
 
 
 def trapezoid(fraction: float) -> float:

@@ -8,10 +8,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from emrestore.contract.volumes import Box, box_shape, relative
+from emrestore.contract.volumes import Box, Shape, box_shape, relative
 from emrestore.learning import devices
 from emrestore.learning.model import Model, on_device
-from emrestore.learning.networks.base import cropped
+from emrestore.learning.networks.base import Network, cropped
 from emrestore.learning.pairs import HalfPair, Level, held_out_rows, slab
 from emrestore.learning.tiling import Tile, Tiling, apply_tiled
 from emrestore.quality.snr import PartSums, shell_sums
@@ -23,6 +23,17 @@ _SNR_VOXELS, _FEWEST_PARTS = 2**21, 12
 _MAX_TILE_BYTES = 2 * 4 * (2**31 - 1)
 # A GPU's tile and its result pass through the host's memory, at 16 bytes a voxel.
 _MAX_HOST_VOXELS = 2**26
+
+
+def tiling_for(
+    network: Network, shape: Shape, device: torch.device, tile_memory_gb: float | None
+) -> Tiling:
+    """Choose the largest tiles that the user's limit, or the device, has room for."""
+    memory = tile_memory_gb * 1e9 if tile_memory_gb else devices.working_bytes(device)
+    voxels = int(min(memory, _MAX_TILE_BYTES) / network.prediction_bytes_per_voxel)
+    if tile_memory_gb is None:
+        voxels = min(voxels, _MAX_HOST_VOXELS)
+    return Tiling(shape, network.stride, network.reach, voxels)
 
 
 class Predictor:
@@ -40,11 +51,7 @@ class Predictor:
         self._fixed_level = None if self.renormalised else stored
         # cryoCARE's models are reproduced to 1e-4, which half precision would not do.
         self._dtype = torch.float16 if device.type == "cuda" and not stored else torch.float32
-        memory = tile_memory_gb * 1e9 if tile_memory_gb else devices.working_bytes(device)
-        voxels = int(min(memory, _MAX_TILE_BYTES) / self._network.prediction_bytes_per_voxel)
-        if tile_memory_gb is None:
-            voxels = min(voxels, _MAX_HOST_VOXELS)
-        self.tiling = Tiling(pair.shape, self._network.stride, self._network.reach, voxels)
+        self.tiling = tiling_for(self._network, pair.shape, device, tile_memory_gb)
 
     def restore(self) -> Iterator[tuple[Box, NDArray[np.float32]]]:
         """Yield the denoised volume box by box, in the input's units."""

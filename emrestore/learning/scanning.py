@@ -59,7 +59,7 @@ def _scan_box(volumes: _Volumes, names: Sequence[str], bins: Shape, box: Box) ->
     for z in range(box[0].start, box[0].stop):
         planes = [v[(slice(z, z + 1), *box[1:])][0] for v in volumes if v is not None]
         for plane, name in zip(planes, names):
-            _check_finite(plane, z, box[1].start, name)
+            check_finite(plane, (z, box[1].start, 0), name)
         even, odd, *mask = planes
         padding = find_padding(even, odd)
         keep = np.True_ if padding is None else ~padding
@@ -78,9 +78,10 @@ def _scan_box(volumes: _Volumes, names: Sequence[str], bins: Shape, box: Box) ->
     return Scan(sums, counts, usable, np.concatenate(samples, axis=1))
 
 
-def _check_finite(plane: NDArray[Any], z: int, first_row: int, name: str) -> None:
+def check_finite(plane: NDArray[Any], corner: Shape, name: str) -> None:
+    """Refuse NaN and infinity in part of a plane, which begins at `(z, y, x)`."""
     if plane.dtype.kind == "f" and not np.isfinite(plane).all():
-        y, x = np.argwhere(~np.isfinite(plane))[0] + (first_row, 0)
+        z, y, x = np.add(corner, (0, *np.argwhere(~np.isfinite(plane))[0]))
         raise UserError(
             f"{name} holds NaN or infinite values, the first at z={z}, y={y}, x={x} (from 0). "
             "Replace them, or reconstruct it again."

@@ -62,6 +62,16 @@ class Budget:
     steps: float = math.inf
     seconds: float = math.inf
 
+    def unless(self, steps: int | None, seconds: float | None) -> "Budget":
+        """Give the user's budget if there is one, and otherwise this one."""
+        return Budget(steps or math.inf, seconds or math.inf) if steps or seconds else self
+
+
+def is_due_evenly(step: int, fraction: float, curve: Sequence[Point]) -> bool:
+    """Space a run's validations evenly, but not so closely that they slow a short run."""
+    previous = curve[-1].step if curve else 0
+    return fraction * 16 >= len(curve) + 1 and step - previous >= 200
+
 
 @dataclass(frozen=True)
 class Progress:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal, Optional
+from pathlib import Path
+from typing import Literal, Optional, Tuple
 
 from emrestore.contract.options.base import (
     Options,
@@ -40,10 +41,11 @@ class CheckOptions(Options):
 class TrainingOptions(Options):
     """How a denoiser is trained."""
 
-    preset: Literal["default", "cryocare"] = option(
+    preset: Literal["default", "cryocare", "paper"] = option(
         "default",
-        "default is emrestore's own network and recipe. cryocare is the published one, which "
-        "takes far longer. Fine-tuning keeps the preset of the model that it starts from.",
+        "default is emrestore's own network and recipe. The published ones take far longer: "
+        "cryocare and paper both name that of the method in use. Fine-tuning keeps the preset of "
+        "the model that it starts from.",
     )
     train_seconds: Optional[float] = option(
         None,
@@ -78,5 +80,51 @@ class TrainingOptions(Options):
 
 
 @dataclass(frozen=True)
-class ImageMethodOptions(Options):
+class MaskingOptions(Options):
+    """How Noise2Void hides pixels."""
+
+    masking: Literal["auto", "ups", "g", "gf", "gps", "median"] = option(
+        "auto",
+        "auto also uses each pixel's own value, through a fitted noise model. The others are plain "
+        "Noise2Void, and replace a pixel by a random neighbour (ups), itself plus noise (g), a "
+        "draw from a Gaussian fitted around it (gf), a neighbour at a Gaussian distance (gps) or "
+        "the median around it. With the paper preset, auto is ups.",
+        advanced=True,
+    )
+    masking_radius: int = option(
+        2,
+        "Radius of the window of ups, gf and median. For g it is the noise, in standard "
+        "deviations of the image.",
+        within=(1, 25),
+        advanced=True,
+    )
+    blind_spot: Literal["auto", "pixel", "row", "column", "cross", "box"] = option(
+        "auto",
+        "What is hidden with each pixel, as in structN2V. auto covers the noise's measured "
+        "correlation, but in plain Noise2Void it is the pixel alone.",
+        advanced=True,
+    )
+    blind_radius: int = option(
+        2,
+        "How far a row, column, cross or box reaches from its centre.",
+        within=(1, 7),
+        unit="pixels",
+        advanced=True,
+    )
+
+
+@dataclass(frozen=True)
+class ImageMethodOptions(MaskingOptions):
     """The options of Noise2Void and CARE."""
+
+    target: Tuple[Path, ...] = option(
+        (),
+        "Slow scans of the --input fields, paired with them by name, to train CARE. Repeated "
+        "scans of one field are averaged.",
+    )
+    method: Literal["auto", "noise2void", "neighbours"] = option(
+        "auto",
+        "How to learn from --input alone. auto is Noise2Void for images and volumes, and "
+        "reconstructs a tilt series. noise2void denoises its projections instead, and neighbours "
+        "does so by cryoCARE on neighbouring tilts.",
+    )

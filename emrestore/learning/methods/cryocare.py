@@ -13,11 +13,12 @@ from torch import Tensor
 from emrestore.contract.errors import UserError
 from emrestore.contract.options.training import TrainingOptions
 from emrestore.contract.volumes import Shape
-from emrestore.learning.model import Model, ModelInfo, empty_network, on_device
-from emrestore.learning.optimisers import Muon, halved_on_plateaus, trapezoid
+from emrestore.learning.model import Model, ModelInfo, new_network, on_device
+from emrestore.learning.networks.base import Network
+from emrestore.learning.optimisers import halved_on_plateaus, keras_adam, muon_and_adam, trapezoid
 from emrestore.learning.pairs import HalfPair, tilt_axis
 from emrestore.learning.patches import Patches, PatchPool, wedge_keeping_flip
-from emrestore.learning.training import Budget, Point
+from emrestore.learning.training import Budget, Point, is_due_evenly
 
 _TRAINING_STREAM, _POOL_STREAM, _VALIDATION_STREAM = range(3)
 
@@ -48,12 +49,7 @@ class EvenOdd:
         self._pairs, self._device, self._start = pairs, device, start
         if start:
             self.architecture = start.info.architecture
-        self.network = empty_network(self.architecture).to_empty(device="cpu")
-        if start:
-            self.network.load_state_dict(start.network.state_dict())
-        else:
-            self.network.initialise(torch.Generator().manual_seed(options.seed))
-        on_device(self.network, device)
+        self.network = on_device(new_network(self.architecture, start, options.seed), device)
 
         sizes = self.sizes[device.type]
         self._side = options.patch or sizes.patch
@@ -98,8 +94,7 @@ class EvenOdd:
         return patches.draw(count, self._rng(_VALIDATION_STREAM, 0)).to(self._device)
 
     def _budget(self, default: Budget) -> Budget:
-        steps, seconds = self.options.steps, self.options.train_seconds
-        return Budget(steps or math.inf, seconds or math.inf) if steps or seconds else default
+        return default.unless(self.options.steps, self.options.train_seconds)
 
     def _model(self, curve: Sequence[Point], voxel_size: float | None, on_mean: bool) -> Model:
         info = ModelInfo(
@@ -133,7 +128,7 @@ class Published(EvenOdd):
 
     def optimisers(self) -> list[torch.optim.Optimizer]:
         """Give Adam, with Keras's epsilon."""
-        return [torch.optim.Adam(self.network.parameters(), 4e-4, eps=1e-7, fused=True)]
+        return keras_adam(self.network)
 
     def rate(self, fraction: float, curve: Sequence[Point]) -> float:
         """Halve the rate after ten epochs without a better validation loss."""
@@ -176,7 +171,7 @@ class Recorrupted(EvenOdd):
     architecture = {"name": "subvoxel", "channels": 16, "coarse_channels": 64, "blocks": 2}  # noqa: RUF012
     sizes = {"cpu": _Sizes(64, 1, 2**21, 1), "cuda": _Sizes(96, 8, 2**25, 8)}  # noqa: RUF012
     _FIRST_SHARE, _LAST_SHARE = 1.0, 0.4
-    _VALIDATIONS, _VISITS_PER_VOXEL, _ENOUGH_STEPS = 16, 60, 4000
+    _VISITS_PER_VOXEL, _ENOUGH_STEPS = 60, 4000
 
     def _patch_sides(self) -> Shape:
         # Noise and streaks run across the tilt axis, so that is where a wide patch pays.
@@ -212,12 +207,7 @@ class Recorrupted(EvenOdd):
 
     def optimisers(self) -> list[torch.optim.Optimizer]:
         """Give Muon for the weights and Adam for the biases."""
-        rate = 0.003 if self._start else 0.01
-        parameters = list(self.network.parameters())
-        return [
-            Muon([p for p in parameters if p.ndim > 1], rate, weight_decay=0.1),
-            torch.optim.Adam([p for p in parameters if p.ndim <= 1], rate / 5, fused=True),
-        ]
+        return muon_and_adam(self.network, 0.003 if self._start else 0.01)
 
     def rate(self, fraction: float, curve: Sequence[Point]) -> float:
         """Warm up, hold, and fall to zero."""
@@ -225,8 +215,7 @@ class Recorrupted(EvenOdd):
 
     def validation_is_due(self, step: int, fraction: float, curve: Sequence[Point]) -> bool:
         """Validate at even intervals, but not so often that it slows a short run."""
-        previous = curve[-1].step if curve else 0
-        return fraction * self._VALIDATIONS >= len(curve) + 1 and step - previous >= 200
+        return is_due_evenly(step, fraction, curve)
 
     def draw(self, step: int) -> Tensor:
         """Give patches, flipped in a way that leaves the missing wedge where it is."""
@@ -237,12 +226,7 @@ class Recorrupted(EvenOdd):
         """Estimate the squared error against the noise-free tomogram, in a half's variances."""
         share = self._share(1 if fraction is None else fraction)
         even, odd, weight = samples.split(1, dim=1)
-        mean, difference = (even + odd) / 2, (even - odd) / 2
-        signed = torch.stack([difference, -difference])
-        result: Tensor = self.network((mean + share * signed).flatten(0, 1))
-        residual = result.unflatten(0, (2, -1)) - mean
-        # This is the squared error against mean - signed/share, less the noise of that target.
-        error = residual * (residual + 2 / share * signed) - difference.square()
+        error = recorrupted_error(self.network, (even + odd) / 2, (even - odd) / 2, share)
         return torch.mean(weight * error)
 
     def _share(self, fraction: float) -> float:
@@ -256,6 +240,18 @@ class Recorrupted(EvenOdd):
         return self._model(curve, voxel_size_angstrom, on_mean=self._same_views)
 
 
+def recorrupted_error(network: Network, mean: Tensor, difference: Tensor, share: float) -> Tensor:
+    """Estimate each voxel's squared error against the truth, for inputs `mean ± share·difference`.
+
+    `difference` is noise like that of `mean`, and independent of it.
+    """
+    signed = torch.stack([difference, -difference])
+    result: Tensor = network((mean + share * signed).flatten(0, 1))
+    residual = result.unflatten(0, (2, -1)) - mean
+    # This is the squared error against mean - signed/share, less the noise of that target.
+    return residual * (residual + 2 / share * signed) - difference.square()
+
+
 def choose_method(
     pairs: Sequence[HalfPair], options: TrainingOptions, device: torch.device, start: Model | None
 ) -> Published | Recorrupted:
@@ -263,5 +259,5 @@ def choose_method(
     if start:
         is_published = start.info.architecture["name"] == Published.architecture["name"]
         options = replace(options, preset="cryocare" if is_published else "default")
-    preset = Published if options.preset == "cryocare" else Recorrupted
+    preset = Published if options.preset != "default" else Recorrupted
     return preset(pairs, options, device, start)

@@ -1,1 +1,1 @@
-"""Networks. None normalises its features, so none depends on the tile it is given."""
+"""Networks. In prediction, none depends on the tile it is given."""

@@ -1,14 +1,14 @@
-"""The residual U-Net of CSBDeep, which cryoCARE uses."""
+"""The residual U-Net of CSBDeep, which CARE, cryoCARE and Noise2Void use."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import interpolate, max_pool3d
+from torch.nn.functional import interpolate, max_pool2d, max_pool3d
 
 from emrestore.contract.volumes import Box, Shape, box_shape, coarser, grown, relative
-from emrestore.learning.networks.base import Network, cropped
+from emrestore.learning.networks.base import CONVOLUTIONS, Network, cropped
 from emrestore.learning.tiling import Tile, Tiling
 
 _PIECE_VOXELS = 2**19
@@ -18,21 +18,30 @@ class UNet(Network):
     """Two convolutions a level, max pooling down, nearest neighbours up, and the input added.
 
     `layers` holds the convolutions under their Keras names, and `head` is the last, 1×1×1 one.
+    Batch normalisation uses its stored statistics in prediction, so tiles do not show.
     """
 
-    def __init__(self, depth: int = 3, channels: int = 16, kernel: int = 3) -> None:
+    def __init__(
+        self, depth: int = 3, channels: int = 16, kernel: int = 3, axes: int = 3, batch_norm: bool = False
+    ) -> None:
         super().__init__()
-        self.depth = depth
+        self.depth, self.axes = depth, axes
+        self._pool = max_pool3d if axes == 3 else max_pool2d
+        self._piece_voxels = _PIECE_VOXELS * 16 // max(16, channels)
         self._radius = kernel // 2
         self.stride = 2**depth
         self.reach = _reach(depth, self._radius)
         self.prediction_bytes_per_voxel = 3.5 * max(16, channels)
         self.training_bytes_per_voxel = 70.0 * channels
-        self.layers = nn.ModuleDict()
+        self.layers, self.norms = nn.ModuleDict(), nn.ModuleDict()
+        convolution = CONVOLUTIONS[axes][0]
+        norm = nn.BatchNorm3d if axes == 3 else nn.BatchNorm2d
 
         def add_pair(names: tuple[str, str], *widths: int) -> None:
             for name, source, target in zip(names, widths, widths[1:]):
-                self.layers[name] = nn.Conv3d(source, target, kernel, padding=kernel // 2)
+                self.layers[name] = convolution(source, target, kernel, padding=kernel // 2)
+                if batch_norm:
+                    self.norms[name] = norm(target, eps=1e-3)
 
         source = 1
         for level in range(depth):
@@ -43,15 +52,17 @@ class UNet(Network):
         for level in reversed(range(depth)):
             width = channels * 2**level
             add_pair(_up(level), 2 * width, width, max(channels, width // 2))
-        self.head = nn.Conv3d(channels, 1, 1)
+        self.head = convolution(channels, 1, 1)
 
     def initialise(self, generator: torch.Generator) -> None:
         """Draw the weights as Keras does: Glorot-uniform, with no bias."""
         for name, parameter in self.named_parameters():
             if name.endswith("bias"):
                 nn.init.zeros_(parameter)
-            else:
+            elif parameter.ndim > 1:
                 nn.init.xavier_uniform_(parameter, generator=generator)
+        for norm in self.norms.values():
+            norm.reset_parameters()  # type: ignore[operator]
 
     def forward(self, volumes: Tensor, keep: Box | None = None) -> Tensor:
         """Restore `(batch, 1, z, y, x)` volumes whose sides are multiples of `stride`."""
@@ -63,7 +74,7 @@ class UNet(Network):
         if level == self.depth:
             return self._pair(_MIDDLE, features)
         skip = self._pair(_down(level), features)
-        return self._rise(level, skip, self._whole(max_pool3d(skip, 2), level + 1))
+        return self._rise(level, skip, self._whole(self._pool(skip, 2), level + 1))
 
     def _in_pieces(self, features: Tensor, level: int, keep: Box) -> Tensor:
         """Give a box of what `_whole` gives, in a tenth of the memory.
@@ -74,11 +85,11 @@ class UNet(Network):
         if level == self.depth:
             return cropped(self._pair(_MIDDLE, features), keep)
         shape = tuple(features.shape[2:])
-        pieces = Tiling(shape, 2, 4 * self._radius, _PIECE_VOXELS >> level)
+        pieces = Tiling(shape, 2, 4 * self._radius, self._piece_voxels >> level)
 
         def down(piece: Tile) -> tuple[Box, Tensor]:
             skip = self._pair(_down(level), cropped(features, piece.source))
-            return coarser(piece.target, 2), max_pool3d(cropped(skip, piece.keep), 2)
+            return coarser(piece.target, 2), self._pool(cropped(skip, piece.keep), 2)
 
         def up(piece: Tile) -> tuple[Box, Tensor]:
             skip = self._pair(_down(level), cropped(features, piece.source))
@@ -100,7 +111,8 @@ class UNet(Network):
 
     def _pair(self, names: tuple[str, str], features: Tensor) -> Tensor:
         for name in names:
-            features = self.layers[name](features).relu_()
+            features = self.layers[name](features)
+            features = (self.norms[name](features) if self.norms else features).relu_()
         return features
 
 
