@@ -23,7 +23,7 @@ ModelSource = Model | str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
-class _ArrayOptions(PredictionOptions, CheckOptions, DeviceOptions, TrainingOptions):
+class ArrayOptions(PredictionOptions, CheckOptions, DeviceOptions, TrainingOptions):
     """The options that do not concern files."""
 
 
@@ -35,6 +35,11 @@ class Denoised:
     model: Model
     figures: dict[str, Any]
 
+    @property
+    def image(self) -> NDArray[np.float32]:
+        """`volume`, by the name that suits an image."""
+        return self.volume
+
 
 def train_arrays(
     even: Array | Sequence[Array],
@@ -45,7 +50,7 @@ def train_arrays(
     **options: Any,
 ) -> Model:
     """Train on one pair of halves or on lists of them, from scratch or from `model`."""
-    settings = _ArrayOptions.from_mapping(options)
+    settings = ArrayOptions.from_mapping(options)
     evens, odds, masks = (x if isinstance(x, list | tuple) else [x] for x in (even, odd, mask))
     if mask is None:
         masks = [None] * len(evens)
@@ -70,7 +75,7 @@ def denoise_arrays(
     **options: Any,
 ) -> Denoised:
     """Train on two halves, unless `model` is given and `fine_tune` is not, and denoise them."""
-    settings = _ArrayOptions.from_mapping(options)
+    settings = ArrayOptions.from_mapping(options)
     halves = _halves((even, odd, None), "", settings)
     if model is None or fine_tune:
         model = train_arrays(halves.even, halves.odd, mask=mask, model=model, **options)  # type: ignore[arg-type]

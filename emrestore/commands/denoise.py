@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from emrestore import __version__
 from emrestore.bindings.mrc.volume import MrcVolume
-from emrestore.commands.batch import Item, fingerprint, identities
+from emrestore.commands import denoise_images
+from emrestore.commands.batch import Item, fingerprint
 from emrestore.commands.inputs import load_model, model_digest, open_halves
+from emrestore.commands.model_items import in_folder, ready_model
 from emrestore.commands.progress import Meter, log
 from emrestore.commands.train import Training, input_files
 from emrestore.contract.errors import Problems, UserError
@@ -31,36 +33,16 @@ _RESULT_SUFFIXES = (".mrc", ".rec", ".map")
 
 def run(options: DenoiseOptions, outcome: Outcome) -> None:
     """Train unless there is a model to apply, then denoise each pair."""
-    if options.input:
-        from emrestore.commands import denoise_images
-
+    if denoise_images.takes(options) or options.input:
         return denoise_images.denoise(options, outcome)
     pairs = pair_halves(options.even, options.odd, options.mask)
     results = _result_paths(pairs, options.destination)
-    problems = Problems()
-    model_path, training = options.model, None
-    if model_path is None or options.fine_tune:
-        prefix = f"{results[0].stem}_" if results[0] == options.destination else ""
-        training = Training.in_folder(pairs, options, results[0].parent, prefix)
-        training.check(problems)
-        model_path = training.model_path
-    elif options.mask or options.only(TrainingOptions) != TrainingOptions(seed=options.seed):
-        log.warning(
-            "Masks and training options are not used with --model. Add --fine-tune to train."
-        )
-
-    digest = None if training and not training.item.finished() else model_digest(model_path)
-    inputs = identities(input_files(pairs, options))
-    for item in _items(pairs, results, digest):
-        item.check_place(inputs, options.overwrite, problems)
-    if problems.messages and training and model_path.exists() and digest is None:
-        problems.add(f"To keep that model and its results, add --model {model_path}")
-    problems.raise_any()
-
-    if training:
-        outcome.model = training.run()
+    prefix = f"{results[0].stem}_" if results[0] == options.destination else ""
+    training = Training(pairs, options, in_folder(results[0].parent, prefix))
+    items = partial(_items, pairs, results)
+    model_path = ready_model(training, options, input_files(pairs), items, outcome)
     denoiser = _Denoiser(model_path, options)
-    for pair, item in zip(pairs, _items(pairs, results, model_digest(model_path)), strict=True):
+    for pair, item in zip(pairs, items(model_digest(model_path)), strict=True):
         outcome.items.append(item.run(partial(denoiser.denoise, pair, item)))
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from emrestore.commands.inputs import Halves
 from emrestore.commands.progress import log
 from emrestore.contract.checks import check_voxel_sizes
+from emrestore.contract.errors import UserError
 from emrestore.contract.options.base import DeviceOptions, Options, PredictionOptions
 from emrestore.contract.options.training import CheckOptions
 from emrestore.learning.devices import choose_device, describe_device
@@ -18,6 +19,7 @@ from emrestore.quality.snr import estimate_snr
 def prepare(halves: Halves, model: Model, options: Options) -> tuple[Predictor, dict[str, Any]]:
     """Check that a model suits two halves, and estimate what it will do for them."""
     device, checks = choose_device(options.only(DeviceOptions).device), options.only(CheckOptions)
+    check_is_for_halves(model)
     name, size = halves.names[0], halves.voxel_size_angstrom
     check_voxel_sizes({name: size, "the model": model.info.voxel_size_angstrom}, checks)
     memory_gb = options.only(PredictionOptions).tile_memory_gb
@@ -45,6 +47,12 @@ def prepare(halves: Halves, model: Model, options: Options) -> tuple[Predictor, 
     for note in notes:
         log.warning("%s: %s", name, note)
     return predictor, figures | {"notes": notes}
+
+
+def check_is_for_halves(model: Model) -> None:
+    """Refuse a model that was trained on images or on a single volume."""
+    if model.info.method != "cryocare":
+        raise UserError(f"The model is a {model.info.method} one, and not for half tomograms.")
 
 
 def snr_figures(predictors: Sequence[Predictor]) -> dict[str, Any]:

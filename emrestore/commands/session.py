@@ -11,10 +11,12 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from emrestore import __version__
 from emrestore.commands.inputs import Halves
 from emrestore.commands.progress import Meter, log
-from emrestore.commands.restoring import snr_figures
+from emrestore.commands.restoring import check_is_for_halves, snr_figures
 from emrestore.contract.checks import check_voxel_sizes
 from emrestore.contract.errors import Problems
 from emrestore.contract.jobs import to_json
@@ -28,7 +30,7 @@ from emrestore.learning.methods.cryocare import choose_method
 from emrestore.learning.model import Model
 from emrestore.learning.pairs import HalfPair
 from emrestore.learning.prediction import Predictor
-from emrestore.learning.training import Point, Trainer
+from emrestore.learning.training import Budget, Method, Point, Trainer
 
 _FIRST_CHECKPOINT_SECONDS, _CHECKPOINT_SECONDS = 2.0, 10.0
 _TOMOGRAMS_FOR_SNR = 4
@@ -76,34 +78,26 @@ def train_model(
 ) -> tuple[Model, dict[str, Any]]:
     """Survey the halves and train. Gives the model, and the figures for its record."""
     device, checks = choose_device(options.only(DeviceOptions).device), options.only(CheckOptions)
+    if start:
+        check_is_for_halves(start)
     sizes = {halves.names[0]: halves.voxel_size_angstrom for halves in inputs}
     start_size = start.info.voxel_size_angstrom if start else None
     check_voxel_sizes(sizes | {"the model": start_size}, checks)
     pairs = _survey_all(inputs, checks)
 
     method = choose_method(pairs, options.only(TrainingOptions), device, start)
-    trainer = Trainer(method, method.budget(), device)
     log.info(
         "Training the %s preset on %s, with %d tomogram%s.",
         *(method.options.preset, describe_device(device), len(pairs), "s" * (len(pairs) > 1)),
     )
-    _run(trainer, files)
+    trainer = run_training(method, method.budget(), device, files)
     known = [size for size in sizes.values() if size]
     model = method.model(trainer.curve, statistics.median(known) if known else start_size)
 
     sample = pairs[:: -(-len(pairs) // _TOMOGRAMS_FOR_SNR)]
     quality = snr_figures([Predictor(model, pair, device, None) for pair in sample])
     model = Model(model.network, replace(model.info, snr=quality["snr"]))
-    figures = (
-        describe_model(model)
-        | quality
-        | {
-            "device": describe_device(device),
-            "steps": trainer.step,
-            "train_seconds": round(trainer.seconds, 2),
-            "tomograms": len(pairs),
-        }
-    )
+    figures = training_figures(model, trainer) | quality | {"tomograms": len(pairs)}
     log.info("Trained %d steps in %.0f s. %s.", trainer.step, trainer.seconds, snr_text(figures))
     return model, figures
 
@@ -119,7 +113,9 @@ def _survey_all(inputs: Sequence[Halves], checks: CheckOptions) -> list[HalfPair
     return pairs
 
 
-def _run(trainer: Trainer, files: SessionFiles | None) -> None:
+def run_training(method: Method, budget: Budget, device: torch.device, files: SessionFiles | None) -> Trainer:
+    """Train to the end of the budget, with a meter, a log and checkpoints."""
+    trainer = Trainer(method, budget, device)
     if files:
         files.resume(trainer)
     checkpoint_due = time.monotonic() + _FIRST_CHECKPOINT_SECONDS
@@ -133,6 +129,7 @@ def _run(trainer: Trainer, files: SessionFiles | None) -> None:
                 checkpoint_due = time.monotonic() + _CHECKPOINT_SECONDS
             if signalled:
                 raise KeyboardInterrupt
+    return trainer
 
 
 @contextlib.contextmanager
@@ -161,6 +158,15 @@ def _held_signals() -> Iterator[list[int]]:
         restore()
         if signalled:
             signal.raise_signal(signalled[0])
+
+
+def training_figures(model: Model, trainer: Trainer) -> dict[str, Any]:
+    """Give what the record of any training holds."""
+    return describe_model(model) | {
+        "device": describe_device(trainer.device),
+        "steps": trainer.step,
+        "train_seconds": round(trainer.seconds, 2),
+    }
 
 
 def describe_model(model: Model) -> dict[str, Any]:

@@ -23,13 +23,18 @@ def check_shapes(shapes: Sequence[Shape], names: Sequence[str]) -> None:
     problems.raise_any()
 
 
+def sizes_agree(sizes: Sequence[float], tolerance: float = _VOXEL_SIZE_TOLERANCE) -> bool:
+    """Tell whether there are pixel sizes, and all are about the same."""
+    return bool(sizes) and max(sizes) <= tolerance * min(sizes)
+
+
 def check_voxel_sizes(sizes: Mapping[str, float | None], options: CheckOptions) -> None:
     """Refuse tomograms and models, by name, whose known voxel sizes clearly differ."""
     known = sorted((size, name) for name, size in sizes.items() if size)
     if not known or options.allow_other_voxel_size:
         return
     (least, finest), (greatest, coarsest) = known[0], known[-1]
-    if greatest > _VOXEL_SIZE_TOLERANCE * least:
+    if not sizes_agree([least, greatest]):
         raise UserError(
             f"{finest} has a voxel size of {least:g} Å but {coarsest} has {greatest:g} Å. "
             "Train a model for each voxel size, or insist with --allow-other-voxel-size."

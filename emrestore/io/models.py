@@ -6,41 +6,26 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import safetensors
 import safetensors.torch
 from torch import Tensor
 
 from emrestore.contract.errors import UserError
 from emrestore.io.atomic import write_bytes
+from emrestore.io.model_header import FORMAT_VERSION, HEADER_KEY, opened
 from emrestore.learning.model import Model, ModelInfo
-
-FORMAT_VERSION = 1
-_HEADER_KEY = "emrestore"
-_MAX_BYTES = 2**30
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> None:
     """Write named tensors with a JSON header. The same content gives the same bytes."""
     plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     text = json.dumps({"format_version": FORMAT_VERSION, **header})
-    write_bytes(path, safetensors.torch.save(plain, {_HEADER_KEY: text}))
+    write_bytes(path, safetensors.torch.save(plain, {HEADER_KEY: text}))
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """Read what `write_tensors` wrote."""
-    try:
-        if path.stat().st_size > _MAX_BYTES:
-            raise UserError(f"{path} is over the limit of 1 GiB for a model.")
-        with safetensors.safe_open(path, "pt") as file:
-            header = json.loads((file.metadata() or {})[_HEADER_KEY])
-            if (version := header.pop("format_version")) != FORMAT_VERSION:
-                raise UserError(f"{path} has model format {version}. Upgrade emrestore to read it.")
-            return {name: file.get_tensor(name).clone() for name in file.keys()}, header  # noqa: SIM118
-    except (OSError, KeyError, ValueError, AttributeError, safetensors.SafetensorError) as error:
-        raise UserError(
-            f"{path} is not an emrestore model, or is damaged ({error}). "
-            "Give a .safetensors that emrestore wrote, or cryoCARE's .tar.gz."
-        ) from error
+    with opened(path, "pt") as (file, header):
+        return {name: file.get_tensor(name).clone() for name in file.keys()}, header  # noqa: SIM118
 
 
 def write_model(path: Path, model: Model) -> None:

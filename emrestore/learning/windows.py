@@ -3,22 +3,26 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from emrestore.contract.errors import UserError
 from emrestore.contract.volumes import Box, Shape, round_up, whole
 from emrestore.learning.planes import Array, Look, Plane, typical_look
 
-MAX_PIXELS = 2**25
+MAX_PIXELS, LEAST_SIDE = 2**25, 24
 # Opening a plane costs time, so each one that is opened gives at least this much if it can.
 _LEAST_PIXELS_A_PLANE = 2**19
 _WINDOWS_PER_HELD_OUT = 20
 
-#: Reads some boxes of a plane as `(channels, ...)` windows, in the plane's own grey scale.
-Cutter = Callable[[Plane, Sequence[Box]], Iterator[Array]]
+
+class Source(NamedTuple):
+    """A plane, and a way to read boxes of it as `(channels, ...)` windows in its grey scale."""
+
+    plane: Plane
+    cut: Callable[[Sequence[Box]], Iterator[Array]]
 
 
 @dataclass(frozen=True)
@@ -48,23 +52,21 @@ def cut_alone(plane: Plane, boxes: Sequence[Box]) -> Iterator[Array]:
     return (plane.read_marked(box)[None].copy() for box in boxes)
 
 
-def sample_windows(planes: Sequence[Plane], cut: Cutter, seed: int) -> Sample:
+def sample_windows(sources: Sequence[Source], seed: int) -> Sample | None:
     """Read all of some planes or, if they are over `MAX_PIXELS`, windows from all over them."""
     rng = np.random.default_rng(seed)
-    least = sum(min(math.prod(plane.shape), _LEAST_PIXELS_A_PLANE) for plane in planes)
-    chosen = planes[:: math.ceil(least / MAX_PIXELS)]
-    share = min(1, MAX_PIXELS / sum(math.prod(plane.shape) for plane in chosen))
+    least = sum(min(math.prod(plane.shape), _LEAST_PIXELS_A_PLANE) for plane, _ in sources)
+    chosen = sources[:: max(1, math.ceil(least / MAX_PIXELS))]
+    share = min(1, MAX_PIXELS / max(1, sum(math.prod(plane.shape) for plane, _ in chosen)))
     found: list[tuple[Look, Array]] = []
-    for plane in chosen:
-        if look := plane.look:
+    for plane, cut in chosen:
+        if min(plane.shape[-2:]) >= LEAST_SIDE and (look := plane.look):
             boxes = plane.windows()
             picks = sorted(rng.permutation(len(boxes))[: math.ceil(share * len(boxes))])
-            windows = cut(plane, [boxes[index] for index in picks])
+            windows = cut([boxes[index] for index in picks])
             found += [(look, window) for window in windows if np.isfinite(window.sum(0)).any()]
     if not found:
-        raise UserError(
-            f"There is nothing to train on: {planes[0].name} is constant, tiny or free of noise."
-        )
+        return None
     typical = typical_look([look for look, _ in found])
     for look, window in found:
         window -= look.level

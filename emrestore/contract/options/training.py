@@ -10,6 +10,7 @@ from emrestore.contract.options.base import (
     Options,
     option,
 )
+from emrestore.contract.options.images import ImageResultOptions
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,7 @@ class MaskingOptions(Options):
 
 
 @dataclass(frozen=True)
-class ImageMethodOptions(MaskingOptions):
+class ImageMethodOptions(ImageResultOptions, MaskingOptions):
     """The options of Noise2Void and CARE."""
 
     target: Tuple[Path, ...] = option(

@@ -57,10 +57,13 @@ class Setup:
 
     @property
     def is_paper(self) -> bool:
-        """Whether the published recipe is asked for, or the model to fine-tune has its network."""
-        if self.start:
-            return bool(self.start.info.architecture["name"] == "unet")
-        return self.options.preset != "default"
+        """Whether the published recipe is used."""
+        return is_paper(self.options, self.start)
+
+
+def is_paper(options: TrainingOptions, start: Model | None) -> bool:
+    """Tell whether the published recipe is asked for, or the model to fine-tune has its network."""
+    return start.info.architecture["name"] == "unet" if start else options.preset != "default"
 
 
 class ImageMethod:
