@@ -58,7 +58,9 @@ def train(args):
         seed=1,
     )
     clock = Clock(args.seconds, args.rate)
-    careamist = CAREamist(config, work_dir=args.folder, callbacks=[clock], enable_progress_bar=False)
+    careamist = CAREamist(
+        config, work_dir=args.folder, callbacks=[clock], enable_progress_bar=False
+    )
     channels_last(careamist).train(train_data=np.load(args.images))
     careamist.trainer.save_checkpoint(args.folder / "final.ckpt")
     record = {"steps": clock.steps, "batch": args.batch, "n2v2": args.n2v2}

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from emrestore.commands.api import deconvolve, denoise, halves, psf, score, simulate, train
     from emrestore.commands.arrays import denoise_arrays, load_model, save_model, train_arrays
+    from emrestore.commands.image_arrays import denoise_image, train_images
     from emrestore.contract.errors import UserError
 
 __version__ = "0.1.0"
@@ -16,6 +17,7 @@ __all__ = [
     "deconvolve",
     "denoise",
     "denoise_arrays",
+    "denoise_image",
     "halves",
     "load_model",
     "psf",
@@ -24,6 +26,7 @@ __all__ = [
     "simulate",
     "train",
     "train_arrays",
+    "train_images",
 ]
 
 _HOMES = {
@@ -38,6 +41,7 @@ _HOMES = {
         "train",
     ),
     "emrestore.commands.arrays": ("denoise_arrays", "load_model", "save_model", "train_arrays"),
+    "emrestore.commands.image_arrays": ("denoise_image", "train_images"),
     # Scipion's installer takes a distribution's alphabetically first package for its plugin.
     "emrestore_plugin": ("Plugin",),
 }

@@ -16,9 +16,9 @@ Paths = PathLike | Sequence[PathLike]
 def denoise(
     even: Paths = (), odd: Paths = (), output: PathLike | None = None, **options: Any
 ) -> Outcome:
-    """Train on half tomograms, unless `model` is given, and denoise them.
+    """Train on halves or on `input=`, unless `model` is given, and denoise them.
 
-    Raises `UserError` if any tomogram failed, once the others are done.
+    Raises `UserError` if any of them failed, once the others are done.
     """
     return _call("denoise", even=even, odd=odd, output=output, **options)
 
@@ -26,7 +26,7 @@ def denoise(
 def train(
     even: Paths = (), odd: Paths = (), output: PathLike | None = None, **options: Any
 ) -> Outcome:
-    """Train a model on half tomograms, or fine-tune `model`."""
+    """Train a model on halves or on `input=`, or fine-tune `model`."""
     return _call("train", even=even, odd=odd, output=output, **options)
 
 
@@ -56,6 +56,10 @@ def simulate(output: PathLike, **options: Any) -> Outcome:
 
 
 def _call(command: str, **options: Any) -> Outcome:
+    if hasattr(options.get("input"), "__array__") and command in ("denoise", "train"):
+        raise UserError(
+            f"emrestore.{command} takes paths. For arrays, call denoise_image or train_images."
+        )
     if hasattr(options.get("even"), "__array__"):
         raise UserError(f"emrestore.{command} takes paths. For arrays, call {command}_arrays.")
     outcome = run_command(command, COMMANDS[command].from_mapping(options))

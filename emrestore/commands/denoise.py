@@ -14,10 +14,9 @@ from emrestore.commands.inputs import load_model, model_digest, open_halves
 from emrestore.commands.model_items import in_folder, ready_model
 from emrestore.commands.progress import Meter, log
 from emrestore.commands.train import Training, input_files
-from emrestore.contract.errors import Problems, UserError
+from emrestore.contract.errors import UserError
 from emrestore.contract.jobs import Outcome
 from emrestore.contract.options.denoising import DenoiseOptions
-from emrestore.contract.options.training import TrainingOptions
 from emrestore.contract.pairing import PairPaths, pair_halves
 from emrestore.contract.plots import snr_text
 from emrestore.contract.volumes import box_shape

@@ -35,7 +35,11 @@ if TYPE_CHECKING:
 
 def takes(options: TrainOptions) -> bool:
     """Tell whether the options, the model or the halves' files ask for a method for images."""
-    if options.target or options.method != "auto" or (options.model and is_for_images(options.model)):
+    if (
+        options.target
+        or options.method != "auto"
+        or (options.model and is_for_images(options.model))
+    ):
         return True
     if not options.even or options.kind != "auto":
         return bool(options.even) and options.kind != "volume"
@@ -57,7 +61,9 @@ def takes(options: TrainOptions) -> bool:
 def train(options: TrainOptions, outcome: Outcome) -> None:
     """Train one model on all the inputs."""
     inputs = open_scenes(options)
-    only_train(_Training(inputs, options, model_place(options.destination)), _files(inputs), outcome)
+    only_train(
+        _Training(inputs, options, model_place(options.destination)), _files(inputs), outcome
+    )
 
 
 def denoise(options: DenoiseOptions, outcome: Outcome) -> None:
@@ -68,7 +74,9 @@ def denoise(options: DenoiseOptions, outcome: Outcome) -> None:
 
     def items(model: str | None) -> list[Item]:
         return [
-            result_item(one.image, "denoised", output, _sources(one, model), options, len(inputs) == 1)
+            result_item(
+                one.image, "denoised", output, _sources(one, model), options, len(inputs) == 1
+            )
             for one in inputs
         ]
 
@@ -97,13 +105,20 @@ def _files(inputs: Sequence[Input]) -> list[Path]:
 
 
 class _Training(ModelItem):
-    def __init__(self, inputs: Sequence[Input], options: TrainOptions, place: tuple[Path, Path]) -> None:
+    def __init__(
+        self, inputs: Sequence[Input], options: TrainOptions, place: tuple[Path, Path]
+    ) -> None:
         self._pairing = pairing_of(options)
         used = [one for one in inputs if one.scene.targets or self._pairing != "targets"]
         self._scenes = [one.scene for one in used]
         sources = {
             "images": [
-                [fingerprint(_files([one])), one.image.shape, one.scene.is_volume, one.scene.pixel_size_angstrom]
+                [
+                    fingerprint(_files([one])),
+                    one.image.shape,
+                    one.scene.is_volume,
+                    one.scene.pixel_size_angstrom,
+                ]
                 for one in used
             ],
             "pairing": self._pairing,

@@ -46,7 +46,9 @@ def train_images(
     pairings = [pairing for pairing, given in asked.items() if given]
     if len(pairings) + (volume or settings.only(MaskingOptions) != MaskingOptions()) > 1:
         raise UserError("Give only one of target, odd, neighbours and Noise2Void's options.")
-    firsts, targets, odds = (x if isinstance(x, list | tuple) else [x] for x in (images, target, odd))
+    firsts, targets, odds = (
+        x if isinstance(x, list | tuple) else [x] for x in (images, target, odd)
+    )
     for name, given, partners in (("target", target, targets), ("odd", odd, odds)):
         if not firsts or (given is not None and len(partners) != len(firsts)):
             raise UserError(f"There are {len(firsts)} images, and {len(partners)} in {name}.")
@@ -80,17 +82,28 @@ def denoise_image(
     settings, image = _Options.from_mapping(options), np.asarray(image)
     if model is None or fine_tune:
         model = train_images(
-            image, target=target, odd=odd, neighbours=neighbours, volume=volume, model=model, **options
+            image,
+            target=target,
+            odd=odd,
+            neighbours=neighbours,
+            volume=volume,
+            model=model,
+            **options,
         )
     model = load_model(model)
     scene = _scene(image, None, odd, "", model.network.axes == 3, settings)
-    restoration, result = Restoration(scene, model, settings), np.empty(scene.stack.shape, np.float32)
+    restoration, result = (
+        Restoration(scene, model, settings),
+        np.empty(scene.stack.shape, np.float32),
+    )
     for box, values in restoration.pieces():
         result[box] = values
     return Denoised(result.reshape(image.shape), model, restoration.figures)
 
 
-def _scene(image: Any, target: Any, odd: Any, suffix: str, volume: bool, options: _Options) -> Scene:
+def _scene(
+    image: Any, target: Any, odd: Any, suffix: str, volume: bool, options: _Options
+) -> Scene:
     first = _named(image, f"image{suffix}")
     return Scene(
         first.stack,

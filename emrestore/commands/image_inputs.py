@@ -56,7 +56,9 @@ def open_scenes(options: TrainOptions) -> list[Input]:
         )
     if pairing == "halves":
         return _open_halves(options)
-    images = open_inputs(options.input, "--input", options, options.kind if pairing == "alone" else "images")
+    images = open_inputs(
+        options.input, "--input", options, options.kind if pairing == "alone" else "images"
+    )
     targets = _targets(images, options) if options.target else [[] for _ in images]
     problems, inputs = Problems(), []
     for image, own in zip(images, targets, strict=True):
@@ -87,7 +89,9 @@ def _open_halves(options: TrainOptions) -> list[Input]:
             _check_same_size(even, odd)
             even.name = pair.name
             size = options.voxel_size_angstrom or even.pixel_size_angstrom
-            scene = Scene(even, str(pair.even), pixel_size_angstrom=size, odd=Named(odd, str(pair.odd)))
+            scene = Scene(
+                even, str(pair.even), pixel_size_angstrom=size, odd=Named(odd, str(pair.odd))
+            )
             inputs.append(Input(scene, even, [pair.odd]))
     problems.raise_any()
     return inputs
@@ -95,7 +99,10 @@ def _open_halves(options: TrainOptions) -> list[Input]:
 
 def _targets(images: Sequence[Image], options: TrainOptions) -> list[list[Image]]:
     """Give each input its slow scans. Repeats differ in a number at the end of their names."""
-    targets, names = open_inputs(options.target, "--target", options, "images"), [i.name for i in images]
+    targets, names = (
+        open_inputs(options.target, "--target", options, "images"),
+        [i.name for i in images],
+    )
     exact = image_names.find_partners([target.name for target in targets], names)
     repeated = image_names.find_partners([_REPEAT_NUMBER.sub("", t.name) for t in targets], names)
     problems, found = Problems(), list[list[Image]]([] for _ in images)
@@ -110,7 +117,9 @@ def _targets(images: Sequence[Image], options: TrainOptions) -> list[list[Image]
             found[index].append(target)
     problems.raise_any()
     if alone := [image.path for image, own in zip(images, found) if not own]:
-        log.info("Inputs without a target are not trained on: %d, such as %s.", len(alone), alone[0])
+        log.info(
+            "Inputs without a target are not trained on: %d, such as %s.", len(alone), alone[0]
+        )
     return found
 
 

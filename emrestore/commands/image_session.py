@@ -59,7 +59,9 @@ def train_on_scenes(
     if pairing == "alone":
         method, notes = choose_noise2void(setup, options.only(MaskingOptions), scenes[0].name)
     else:
-        method = Supervised(setup) if pairing == "targets" else NoisyPairs(setup, pairing == "halves")
+        method = (
+            Supervised(setup) if pairing == "targets" else NoisyPairs(setup, pairing == "halves")
+        )
     for note in notes:
         log.warning("%s", note)
     count = len(sources)
@@ -146,10 +148,15 @@ class Restoration:
     """A model at work on one scene. `figures` is complete when `pieces` has run out."""
 
     def __init__(self, scene: Scene, model: Model, options: Options) -> None:
-        checks, device = options.only(CheckOptions), choose_device(options.only(DeviceOptions).device)
+        checks, device = (
+            options.only(CheckOptions),
+            choose_device(options.only(DeviceOptions).device),
+        )
         _check_model(scene, model, checks)
         self._scene, self._axes = scene, model.network.axes
-        self._predictor = ImagePredictor(model, device, options.only(PredictionOptions).tile_memory_gb)
+        self._predictor = ImagePredictor(
+            model, device, options.only(PredictionOptions).tile_memory_gb
+        )
         self._stacks = [scene.stack]
         if scene.odd:
             pair = _checked_pair(scene, checks)

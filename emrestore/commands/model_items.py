@@ -68,7 +68,9 @@ class ModelItem:
 
         start = load_model(self._options.model) if self._options.model else None
         checkpoint = self.model_path.with_suffix(".checkpoint")
-        model, figures = self._fit(start, SessionFiles(self._log_path, checkpoint, self.item.sources))
+        model, figures = self._fit(
+            start, SessionFiles(self._log_path, checkpoint, self.item.sources)
+        )
         write_model(self.model_path, model)
         checkpoint.unlink(missing_ok=True)
         log.info("Wrote %s", self.model_path)

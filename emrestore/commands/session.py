@@ -113,7 +113,9 @@ def _survey_all(inputs: Sequence[Halves], checks: CheckOptions) -> list[HalfPair
     return pairs
 
 
-def run_training(method: Method, budget: Budget, device: torch.device, files: SessionFiles | None) -> Trainer:
+def run_training(
+    method: Method, budget: Budget, device: torch.device, files: SessionFiles | None
+) -> Trainer:
     """Train to the end of the budget, with a meter, a log and checkpoints."""
     trainer = Trainer(method, budget, device)
     if files:

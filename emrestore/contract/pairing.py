@@ -8,11 +8,11 @@ import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Sequence
+from typing import Pattern, Sequence
 
 from emrestore.contract.errors import Problems, UserError
+from emrestore.contract.image_names import IMAGE_ENDING, MRC_ENDING
 
-_MRC_ENDING = re.compile(r"\.(mrcs?|rec|map|st|ali)(\.gz|\.bz2)?$", re.IGNORECASE)
 _EVEN, _ODD = r"even|evn|half[-_]?1", r"odd|half[-_]?2"
 _HALF = re.compile(f"(?P<even>{_EVEN})|(?P<odd>{_ODD})", re.IGNORECASE)
 _SEPARATORS = "_-. "
@@ -33,31 +33,40 @@ class PairPaths:
         return [path for path in (self.even, self.odd, self.mask) if path]
 
 
-def find_volumes(inputs: Sequence[Path], flag: str, problems: Problems) -> list[Path]:
+def find_volumes(
+    inputs: Sequence[Path], flag: str, problems: Problems, ending: Pattern[str] = MRC_ENDING
+) -> list[Path]:
     """Expand files, folders and patterns into a sorted list of files."""
     found: set[Path] = set()
+    kinds = "MRC" if ending is MRC_ENDING else "image"
     for given in inputs:
         matches = [given] if given.exists() else [Path(match) for match in glob.glob(str(given))]
         files = [match for match in matches if match.is_file()]
         if given.is_dir() or not files:
             inside = [file for match in matches if match.is_dir() for file in match.iterdir()]
-            files = [f for f in inside if _MRC_ENDING.search(f.name) and f.name[0] != "."]
+            files = [f for f in inside if ending.search(f.name) and f.name[0] != "."]
         elif not given.exists():
             # A pattern such as TS_*even* also finds notes and logs.
-            files = [file for file in files if _MRC_ENDING.search(file.name)] or files
+            files = [file for file in files if ending.search(file.name)] or files
         if not files:
-            cause = "holds no MRC file" if matches else "does not exist and matches no file"
+            cause = f"holds no {kinds} file" if matches else "does not exist and matches no file"
             problems.add(f"{flag} {given} {cause}.")
         found.update(Path(os.path.abspath(file)) for file in files)
     return sorted(found)
 
 
 def pair_halves(
-    even: Sequence[Path], odd: Sequence[Path], masks: Sequence[Path]
+    even: Sequence[Path],
+    odd: Sequence[Path],
+    masks: Sequence[Path],
+    ending: Pattern[str] = MRC_ENDING,
 ) -> list[PairPaths]:
     """Pair even halves, odd halves and masks by name, and never by position."""
     problems = Problems()
-    evens, odds = find_volumes(even, "--even", problems), find_volumes(odd, "--odd", problems)
+    evens, odds = (
+        find_volumes(even, "--even", problems, ending),
+        find_volumes(odd, "--odd", problems, ending),
+    )
     mask_files = find_volumes(masks, "--mask", problems)
     problems.raise_any()
     if len(evens) == len(odds) == 1 and even[0].is_file() and odd[0].is_file():
@@ -121,7 +130,7 @@ def _last_marker(label: str) -> re.Match[str] | None:
 
 def _labels(paths: Sequence[Path]) -> dict[Path, str]:
     """Name files by what tells them apart: the stem, and their folders if stems repeat."""
-    stems = {path: _MRC_ENDING.sub("", path.name) for path in paths}
+    stems = {path: IMAGE_ENDING.sub("", path.name) for path in paths}
     if len(set(stems.values())) == len(paths):
         return stems
     root = os.path.commonpath([path.parent for path in paths])

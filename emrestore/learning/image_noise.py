@@ -121,7 +121,7 @@ def _where_flat(images: Sequence[Array], model: NoiseModel) -> tuple[float, bool
     """Give the noise's share of the flattest blocks' variance, and whether it is Gaussian there."""
     smooth = [ndimage.uniform_filter(image, 3) for image in images]
     blocks, coarse = (np.concatenate([blocks_of(i, _BLOCK) for i in x]) for x in (images, smooth))
-    live = (np.diff(blocks, axis=1).any(2).all(1)) & (np.diff(blocks, axis=2).any(1).all(1))
+    live = (np.ptp(blocks, 1).min(1) > 0) & (np.ptp(blocks, 2).min(1) > 0)
     if not live.any():
         return 1.0, False
     blocks, coarse = blocks[live], coarse[live]

@@ -37,11 +37,12 @@ class ImagePredictor:
         known = (self._info.noise or {}).get("streaks")
         if not (known and plane.look):
             return True
-        return bool(np.abs(np.log(np.divide(plane.look.streaks, known))).max() < np.log(_OTHER_STREAKS))
+        return bool(
+            np.abs(np.log(np.divide(plane.look.streaks, known))).max() < np.log(_OTHER_STREAKS)
+        )
 
     def _mean_tile(self, views: Sequence[Plane], tile: Tile) -> Array:
-        first, *others = (self._tile(view, tile) for view in views)
-        return sum(others, first) / len(views) if others else first
+        return np.mean([self._tile(view, tile) for view in views], axis=0, dtype=np.float32)  # type: ignore[no-any-return]
 
     @torch.inference_mode()
     def _tile(self, plane: Plane, tile: Tile) -> Array:

@@ -55,8 +55,12 @@ class BlindSpot:
         chosen = torch.ones(grid, dtype=torch.bool, device=device)
         for axis, (step, reach) in enumerate(zip(cell, self.reach, strict=True)):
             if step is not None and reach is not None:
-                place = torch.randint(step - 2 * reach - 1, grid, generator=generator, device=device)
-                places = torch.arange(step, device=device).view(-1, *[1] * (len(grid) - 2 * axis - 3))
+                place = torch.randint(
+                    step - 2 * reach - 1, grid, generator=generator, device=device
+                )
+                places = torch.arange(step, device=device).view(
+                    -1, *[1] * (len(grid) - 2 * axis - 3)
+                )
                 chosen = chosen & (places == place)
         chosen = chosen.reshape(batch, 1, *(n * (step or 1) for n, step in zip(counts, cell)))
         # The grid itself moves too, or some pixels would never be chosen.
@@ -103,7 +107,9 @@ def replaced(
 
     window = torch.cartesian_prod(*[torch.arange(-radius, radius + 1, device=device)] * axes)
     if scheme == "ups":
-        values = at(window[torch.randint(len(window), (count, 1), generator=generator, device=device)])
+        values = at(
+            window[torch.randint(len(window), (count, 1), generator=generator, device=device)]
+        )
     elif scheme == "g":
         values = patches[scored][:, None] + radius * normal(count, 1)
     elif scheme == "gf":

@@ -62,7 +62,7 @@ class Match:
         return [self.fixed.read(here).astype(float), self.moving.read(there).astype(float)]
 
     def window(self, box: Box, finely: bool) -> Array:
-        """Read the moving plane as it lies on a box of the fixed one, with NaN where it has no data.
+        """Read the moving plane as it lies on a box of the fixed one, with NaN where it has none.
 
         `finely` registers this box on its own and to a fraction of a pixel, which follows drift.
         """
@@ -86,11 +86,13 @@ class Match:
 def _block_means(image: np.ndarray) -> np.ndarray:
     rows, columns = (size // _BLOCK for size in image.shape)
     blocks = image[: rows * _BLOCK, : columns * _BLOCK].reshape(rows, _BLOCK, columns, _BLOCK)
-    means: np.ndarray = blocks.mean((1, 3))
-    return means - means.sum() / max(1, means.size)
+    means = blocks.mean((1, 3))
+    return np.asarray(means - means.sum() / max(1, means.size))
 
 
-def cut_with_targets(plane: Plane, targets: Sequence[Plane], boxes: Sequence[Box]) -> Iterator[Array]:
+def cut_with_targets(
+    plane: Plane, targets: Sequence[Plane], boxes: Sequence[Box]
+) -> Iterator[Array]:
     """Read windows of a fast scan, each with the mean of its registered slow scans."""
     matches = [Match(plane, target) for target in targets]
     for match in matches:
@@ -157,7 +159,9 @@ class ImagePair:
         match = self._match(z)
         for box in boxes:
             both = np.stack([match.fixed.read_marked(box), match.window(box, finely=False)])
-            yield self._read_mean(z, box) + (both - both[::-1]) * np.float32((1 + 1 / match.gain) / 4)
+            yield self._read_mean(z, box) + (both - both[::-1]) * np.float32(
+                (1 + 1 / match.gain) / 4
+            )
 
     def _match(self, z: int) -> Match:
         if z not in self._matches:

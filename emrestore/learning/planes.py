@@ -91,7 +91,9 @@ class Plane:
         """Its grey scale, from a sample. None if it is constant, or too small to tell."""
         boxes = self.windows()
         if self.z is None:
-            slices = [(slice(z, z + 1), *b[1:]) for b in boxes for z in range(b[0].start, b[0].stop)]
+            slices = [
+                (slice(z, z + 1), *b[1:]) for b in boxes for z in range(b[0].start, b[0].stop)
+            ]
             boxes = sorted(slices, key=lambda box: box[0].start)
         # A sample may meet only padding, so the search goes on through the rest.
         order = np.random.default_rng(0).permutation(len(boxes))
@@ -131,7 +133,11 @@ def blocks_of(image: NDArray[Any], side: int) -> NDArray[Any]:
     """Cut an image into `(count, rows, columns)` blocks, and drop what is left over."""
     rows, columns = (min(side, size) for size in image.shape)
     whole = image[: len(image) // rows * rows, : image.shape[1] // columns * columns]
-    return whole.reshape(len(whole) // rows, rows, -1, columns).swapaxes(1, 2).reshape(-1, rows, columns)
+    return (
+        whole.reshape(len(whole) // rows, rows, -1, columns)
+        .swapaxes(1, 2)
+        .reshape(-1, rows, columns)
+    )
 
 
 def _block_figures(image: Array) -> NDArray[np.float64]:

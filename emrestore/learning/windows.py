@@ -94,7 +94,9 @@ class WindowPatches:
             if "transpose" in turns and self.shape[-1] == self.shape[-2] and rng.integers(2):
                 window = window.swapaxes(-1, -2)
             if "flip" in turns:
-                window = np.flip(window, tuple(1 + np.flatnonzero(rng.integers(2, size=len(self.shape)))))
+                window = np.flip(
+                    window, tuple(1 + np.flatnonzero(rng.integers(2, size=len(self.shape))))
+                )
             # Starts beyond the ends are moved in, or the borders would seldom be seen.
             room = np.maximum(0, np.subtract(window.shape[1:], self.shape))
             slack = np.array(self.shape) // 4

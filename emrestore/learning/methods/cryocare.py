@@ -249,7 +249,8 @@ def recorrupted_error(network: Network, mean: Tensor, difference: Tensor, share:
     result: Tensor = network((mean + share * signed).flatten(0, 1))
     residual = result.unflatten(0, (2, -1)) - mean
     # This is the squared error against mean - signed/share, less the noise of that target.
-    return residual * (residual + 2 / share * signed) - difference.square()
+    error: Tensor = residual * (residual + 2 / share * signed) - difference.square()
+    return error
 
 
 def choose_method(

@@ -121,7 +121,9 @@ class ImageMethod:
     def budget(self) -> Budget:
         """Give the user's budget, the published one, or one that suits the amount of data."""
         steps = min(30_000, max(400, round(self._default_patches / self._batch)))
-        default = Budget(self._paper.epochs * _STEPS_PER_EPOCH) if self._paper else Budget(steps, 420)
+        default = (
+            Budget(self._paper.epochs * _STEPS_PER_EPOCH) if self._paper else Budget(steps, 420)
+        )
         return default.unless(self.options.steps, self.options.train_seconds)
 
     def optimisers(self) -> list[torch.optim.Optimizer]:

@@ -30,7 +30,7 @@ def _scored_mean(errors: Tensor, weights: Tensor) -> Tensor:
 
 
 class Plain(ImageMethod):
-    """Noise2Void as published: some pixels are replaced, and the network predicts what they were."""
+    """Noise2Void as published: some pixels are replaced, and the network must predict them."""
 
     name, visits = "noise2void", 150
 
@@ -123,7 +123,9 @@ class Recorrupting(ImageMethod):
         return torch.mean(errors * weights) / self.setup.noise.model.sd**2
 
 
-def choose_noise2void(setup: Setup, options: MaskingOptions, name: str) -> tuple[ImageMethod, list[str]]:
+def choose_noise2void(
+    setup: Setup, options: MaskingOptions, name: str
+) -> tuple[ImageMethod, list[str]]:
     """Set up the method that the options and the noise call for. Also gives warnings."""
     noise, axes, notes = setup.noise, setup.axes, []
     is_plain = setup.is_paper or options.masking != "auto"

@@ -1,5 +1,7 @@
 """Our small network for images and for single volumes."""
 
+import itertools
+
 import torch
 from torch import Tensor, nn
 
@@ -35,7 +37,7 @@ class PyramidNet(Network):
         self.training_bytes_per_voxel = 100 + 120.0 * channels / 2**axes
         convolution, transposed = CONVOLUTIONS[axes]
         widths = [channels] + [coarse_channels] * (depth - 1)
-        steps = list(zip(widths, widths[1:]))
+        steps = list(itertools.pairwise(widths))
         self.stem = convolution(3 * 2**axes, channels, 3, padding=1)
         self.before = nn.ModuleList(Block(width, 1, 3, axes) for width in widths)
         self.down = nn.ModuleList(convolution(fine, coarse, 2, stride=2) for fine, coarse in steps)

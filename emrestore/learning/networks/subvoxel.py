@@ -4,7 +4,14 @@ import torch
 from torch import Tensor, nn
 
 from emrestore.contract.volumes import Box, coarser, grown, relative, whole
-from emrestore.learning.networks.base import Block, Network, cropped, draw_small_weights, to_channels, to_voxels
+from emrestore.learning.networks.base import (
+    Block,
+    Network,
+    cropped,
+    draw_small_weights,
+    to_channels,
+    to_voxels,
+)
 
 # Values this many standard deviations out are gold or hot voxels, not noise.
 _LIMIT = 8.0

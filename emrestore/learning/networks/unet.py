@@ -22,7 +22,12 @@ class UNet(Network):
     """
 
     def __init__(
-        self, depth: int = 3, channels: int = 16, kernel: int = 3, axes: int = 3, batch_norm: bool = False
+        self,
+        depth: int = 3,
+        channels: int = 16,
+        kernel: int = 3,
+        axes: int = 3,
+        batch_norm: bool = False,
     ) -> None:
         super().__init__()
         self.depth, self.axes = depth, axes
