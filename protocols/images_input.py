@@ -55,8 +55,6 @@ class ImagesInput(ProtEmrestoreBase):
                 image.getOddEven().clear()
             elif isinstance(item, Tomogram):
                 image.setHalfMaps([])
-            elif hasattr(image, "_emrestore_halves"):
-                image._emrestore_halves.clear()
         return item
 
     def _new_set(self, name: str) -> Any:

@@ -10,6 +10,7 @@ import numpy as np
 from emrestore.bindings.mrc.volume import MrcVolume, read_array
 from emrestore.commands.batch import Item, fingerprint, identities
 from emrestore.commands.progress import log
+from emrestore.commands.simulate_movies import movie_outputs, write_movies
 from emrestore.contract.errors import Problems, UserError
 from emrestore.contract.jobs import Outcome
 from emrestore.contract.options.simulation import SimulateOptions
@@ -28,6 +29,7 @@ def run(options: SimulateOptions, outcome: Outcome) -> None:
             maps.append(_open_map(path, options.voxel_size_angstrom))
     folder, name = options.destination, options.name
     outputs = {role: folder / f"{name}_{role}.mrc" for role in ("even", "odd", "truth")}
+    outputs = movie_outputs(options) if options.movies else outputs
     sources = dataclasses.asdict(options) | {"maps": fingerprint(paths)}
     del sources["output"], sources["overwrite"]
     item = Item(name, folder / f"{name}.scene.json", outputs, sources)
@@ -51,7 +53,7 @@ def _simulate(
 ) -> dict[str, Any]:
     from emrestore.quality.snr import true_snr_db
     from emrestore.simulation.cell import as_particle, cell_density
-    from emrestore.simulation.microscope import image_halves
+    from emrestore.simulation.microscope import expose, image_halves
 
     size, species = options.voxel_size_angstrom, []
     for volume in maps:
@@ -73,6 +75,9 @@ def _simulate(
     if not np.ptp(density) > 1e-3:
         raise UserError("Nothing fell inside the scene. Use a larger --shape, or more particles.")
     angles = tuple(np.linspace(*options.tilt_range, options.tilts).tolist())
+    if options.movies:
+        exposures = expose(density, angles, size, options.defocus_um, options.snr, rng)
+        return write_movies(options, exposures, rng)
     pair = image_halves(density, angles, size, options.defocus_um, options.snr, rng)
     for role, path in outputs.items():
         write_array(path, getattr(pair, role), size)

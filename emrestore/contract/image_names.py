@@ -69,7 +69,7 @@ def find_images(
             inside = [file for match in matches if match.is_dir() for file in match.iterdir()]
             files = _with_ending(inside, ending)
         if not files:
-            others = "EER" if ending is MOVIE_ENDING else "PNG"
+            others = "PNG" if ending is IMAGE_ENDING else "EER"
             cause = f"holds no MRC, TIFF or {others} file"
             problems.add(
                 f"{flag} {given} {cause if matches else 'does not exist and matches no file'}."

@@ -1,5 +1,6 @@
 """From a density to the half tomograms that a microscope and a reconstruction would give."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,17 @@ class SimulatedPair(NamedTuple):
     truth: NDArray[np.float32]
 
 
+class Exposures(NamedTuple):
+    """A noise-free tilt series, and the dose that gives its tomogram the SNR that was asked for."""
+
+    #: `(view, y, x)`, about 1.
+    intensity: NDArray[np.float32]
+    electrons_per_half: float
+    truth: NDArray[np.float32]
+    #: Turns intensities less 1 into a tomogram on the truth's scale.
+    reconstruct: Callable[[Tensor], Tensor]
+
+
 def image_halves(
     density: NDArray[np.float32],
     angles_deg: tuple[float, ...],
@@ -31,7 +43,27 @@ def image_halves(
     snr: float,
     rng: np.random.Generator,
 ) -> SimulatedPair:
-    """Project a `(z, y, x)` density, apply the CTF, count electrons twice and back-project.
+    """Expose a `(z, y, x)` density, count the electrons twice, and back-project each count."""
+    intensity, electrons, truth, reconstruct = expose(
+        density, angles_deg, voxel_size_angstrom, defocus_um, snr, rng
+    )
+
+    def half() -> NDArray[np.float32]:
+        counts = torch.from_numpy(rng.poisson(intensity * electrons)).float()
+        return reconstruct(counts / electrons - 1).numpy()
+
+    return SimulatedPair(half(), half(), truth)
+
+
+def expose(
+    density: NDArray[np.float32],
+    angles_deg: tuple[float, ...],
+    voxel_size_angstrom: float,
+    defocus_um: float,
+    snr: float,
+    rng: np.random.Generator,
+) -> Exposures:
+    """Project a `(z, y, x)` density, and apply the CTF.
 
     The dose is set so that the mean of the halves has `snr` times as much signal variance as
     noise variance. The truth has a standard deviation of 1.
@@ -50,12 +82,12 @@ def image_halves(
     unit_noise = rng.standard_normal((len(angles_deg), 32, width), dtype=np.float32)
     electrons = float(snr * reconstruct(torch.from_numpy(unit_noise)).var() / truth.var() / 2)
     scale = truth.std()
-
-    def half() -> NDArray[np.float32]:
-        counts = torch.from_numpy(rng.poisson(intensity.numpy() * electrons)).float()
-        return reconstruct(counts / electrons - 1).div_(scale).numpy()
-
-    return SimulatedPair(half(), half(), truth.div_(scale).numpy())
+    return Exposures(
+        intensity.numpy(),
+        electrons,
+        truth.div_(scale).numpy(),
+        lambda contrast: reconstruct(contrast).div_(scale),
+    )
 
 
 def _defocus(images: Tensor, pixel_size_angstrom: float, defocus_um: float) -> Tensor:

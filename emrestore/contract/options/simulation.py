@@ -34,6 +34,11 @@ class SimulateOptions(OutputOptions):
         (-60.0, 60.0), "Lowest and highest tilt, in degrees.", within=(-90, 90), unit="degrees"
     )
     tilts: int = option(41, "Number of tilts.", within=(3, 361))
+    movies: int = option(
+        0,
+        "Instead of half tomograms, write a movie of so many frames for each tilt, and NAME.mdoc.",
+        within=(0, 100),
+    )
     defocus_um: float = option(3.0, "Underfocus, at 300 kV.", within=(0, 20), unit="µm")
     membranes: float = option(1.0, "Abundance of vesicles.", within=(0, 20))
     filaments: float = option(1.0, "Abundance of filaments.", within=(0, 20))
@@ -48,6 +53,8 @@ class SimulateOptions(OutputOptions):
         super()._check_together(problems)
         if self.tilt_range[0] >= self.tilt_range[1]:
             problems.add("--tilt-range takes the lowest tilt first, then a higher one.")
+        if self.movies == 1:
+            problems.add("--movies takes the number of frames in a movie, which is at least 2.")
         if math.prod(self.shape) > _MAX_SIMULATED_VOXELS:
             problems.add(f"--shape has more than the limit of {_MAX_SIMULATED_VOXELS:,} voxels.")
         if self.shape[0] * self.shape[2] * self.tilts > _MAX_SIMULATED_VOXELS // 8:

@@ -88,14 +88,22 @@ class Image:
                 raise UserError(f"{file.path} is a colour image. Save the signal as grey.")
 
 
-def open_file(path: Path) -> ImageFile:
-    """Open a file by what it holds, whatever its name says."""
+def is_tiff(path: Path) -> bool:
+    """Tell a TIFF file by what it holds, whatever its name says."""
+    return _start(path) in _TIFF_STARTS
+
+
+def _start(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            start = file.read(4)
+            return file.read(4)
     except OSError as error:
         raise unreadable(path, error) from error
-    if start in _TIFF_STARTS:
+
+
+def open_file(path: Path) -> ImageFile:
+    """Open a TIFF, PNG or MRC file."""
+    if (start := _start(path)) in _TIFF_STARTS:
         return TiffFile(path)
     if start == b"\x89PNG":
         return PngFile(path)

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -64,9 +64,9 @@ def truncated(path: Path) -> UserError:
     return UserError(f"{path} is truncated or damaged. Copy it again, or wait until it is written.")
 
 
-def full_pages(path: Path, tiff: Any) -> list[Any]:
-    """Give the pages that are not thumbnails. They must be whole, and of one size and type."""
-    pages = [page for page in tiff.pages if not page.is_reduced] or list(tiff.pages)
+def full_pages(path: Path, tiff: Any, chosen: Sequence[Any] = ()) -> list[Any]:
+    """Give the chosen pages, or all but thumbnails. They must be whole, and alike."""
+    pages = list(chosen or [page for page in tiff.pages if not page.is_reduced] or tiff.pages)
     for page in pages:
         if (page.shaped, page.dtype) != (pages[0].shaped, pages[0].dtype):
             raise UserError(

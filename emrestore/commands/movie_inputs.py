@@ -1,0 +1,256 @@
+"""Finding movies and their tilt series, with all the checks that need no frame."""
+
+import functools
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path, PureWindowsPath
+
+from emrestore.bindings import serialem
+from emrestore.commands.progress import log
+from emrestore.contract.errors import Problems, UserError
+from emrestore.contract.image_names import MOVIE_ENDING, find_images, stem_of, unique_names
+from emrestore.contract.options.halves import HalvesOptions
+from emrestore.contract.volumes import describe
+from emrestore.io.gains import GAIN_ENDING
+from emrestore.io.movies import Movie
+
+_MOVIE_OR_MDOC = re.compile(rf"{MOVIE_ENDING.pattern}|\.mdoc$", re.IGNORECASE)
+_DEFECT_NAME = re.compile(r"defect.*\.txt$", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class View:
+    """A movie, and what corrects it."""
+
+    movie: Movie
+    gain: Path | None
+    defects: Path | None
+    angle_deg: float = 0.0
+    #: At the middle of the exposure, in electrons per Å². 0 means no dose weighting.
+    dose: float = 0.0
+
+
+@dataclass
+class Source:
+    """What gives one result: a movie, or an mdoc and its movies in acquisition order."""
+
+    path: Path
+    views: list[View]
+    pixel_size_angstrom: float | None
+    notes: list[str]
+    is_series: bool = False
+    voltage_kv: float = 300.0
+    tilt_axis_deg: float | None = None
+    name: str = field(default="", init=False)
+
+    @property
+    def files(self) -> list[Path]:
+        """All that the result is made from."""
+        used = [path for v in self.views for path in (v.movie.path, v.gain, v.defects) if path]
+        return list(dict.fromkeys([self.path, *used]))
+
+
+def find_sources(inputs: Sequence[Path], options: HalvesOptions) -> list[Source]:
+    """Open the tilt series among the inputs, or if there is none the single movies."""
+    problems, finder = Problems(), _Finder(options)
+    paths = find_images(inputs, "--input", problems, _MOVIE_OR_MDOC)
+    named = {Path(os.path.abspath(path)) for path in inputs if path.is_file()}
+    mdocs, sources = {}, []
+    for path in (path for path in paths if path.suffix.lower() == ".mdoc"):
+        with problems.gather():
+            mdocs[path] = serialem.read_mdoc(path)
+    series = [mdoc for mdoc in mdocs.values() if not mdoc.is_of_one_movie]
+    for mdoc in series:
+        with problems.gather():
+            sources.append(finder.series(mdoc))
+    # A folder with tilt series also holds their movies, stacks and montages.
+    singles = [path for path in paths if path not in mdocs and (path in named or not series)]
+    for mdoc in mdocs.values():
+        if mdoc.is_of_one_movie and mdoc.path in named:
+            with problems.gather():
+                singles.append(finder.movie_of(mdoc.sections[0]))
+    taken = {view.movie.path for source in sources for view in source.views}
+    for path in (path for path in dict.fromkeys(singles) if path not in taken):
+        with problems.gather():
+            movie = Movie(path, options.eer_fractions)
+            if movie.shape[0] > 1 or path in named:
+                sources.append(finder.single(movie))
+            else:
+                log.info("Leaving out %s, which is one image.", path)
+    if not (sources or problems.messages):
+        problems.add("--input holds no movie.")
+    problems.raise_any()
+    # TS_01.mrc.mdoc is the series TS_01.
+    stems = [s.path.with_name(s.path.stem) if s.is_series else s.path for s in sources]
+    stems = [p if MOVIE_ENDING.search(p.name) else p.with_name(f"{p.name}.mrc") for p in stems]
+    for source, name in zip(sources, unique_names(stems), strict=True):
+        source.name = name
+    return sources
+
+
+class _Finder:
+    def __init__(self, options: HalvesOptions) -> None:
+        self._options, self._listing = options, functools.cache(_listing)
+
+    def single(self, movie: Movie) -> Source:
+        """Describe a movie, with what an mdoc of its own says."""
+        movie.check()
+        side, section = movie.path.with_name(f"{movie.path.name}.mdoc"), None
+        if side.is_file():
+            mdoc = serialem.read_mdoc(side)
+            section = mdoc.sections[0]
+            if not mdoc.is_of_one_movie and self._options.kind != "movie":
+                raise UserError(
+                    f"{movie.path} is a tilt series, and not a movie. Give {side} to use its "
+                    "movies, or add --kind tilt-series to split it without them."
+                )
+            _refuse_frame_series(mdoc)
+        notes: list[str] = []
+        view = View(movie, *self._corrections(movie, section, notes))
+        return Source(movie.path, [view], self._pixel_size(movie, section), notes)
+
+    def series(self, mdoc: serialem.Mdoc) -> Source:
+        """Describe a tilt series."""
+        problems, sections, movies = Problems(), mdoc.sections, []
+        for section in sections:
+            with problems.gather():
+                if section.number("TiltAngle") is None:
+                    raise UserError(
+                        f"{mdoc.path}, line {section.line}: the block has no TiltAngle."
+                    )
+                movies.append(Movie(self.movie_of(section), self._options.eer_fractions))
+                movies[-1].check()
+        if len(problems.messages) > 3:
+            more = len(problems.messages) - 2
+            problems.messages[2:] = [f"{mdoc.path} has {more} more blocks with such problems."]
+        problems.raise_any()
+        _check_alike(mdoc.path, movies)
+        notes: list[str] = []
+        size, order = self._pixel_size(movies[0], sections[0]), serialem.acquisition_order(sections)
+        doses = self._doses(mdoc, order, size, notes)
+        views = [
+            View(
+                movies[i],
+                *self._corrections(movies[i], sections[i], notes),
+                sections[i].number("TiltAngle") or 0.0,
+                doses[i],
+            )
+            for i in order or range(len(sections))
+        ]
+        voltage = sections[0].number("Voltage") or 300.0
+        notes = list(dict.fromkeys(notes))
+        return Source(mdoc.path, views, size, notes, True, voltage, mdoc.tilt_axis_deg)
+
+    def movie_of(self, section: serialem.Section) -> Path:
+        """Find a block's movie, which has mostly been moved from where the microscope put it."""
+        mdoc, written = section.path, section.text("SubFramePath").strip('"')
+        if not written:
+            raise UserError(
+                f"{mdoc}, line {section.line}: the block names no movie in a SubFramePath. To "
+                "split a tilt series without movies, give its stack with --kind tilt-series."
+            )
+        here, given = mdoc.parent, PureWindowsPath(written)
+        folders = [here, here / given.parent.name, here / "frames", here.parent / "frames"]
+        folders = [here / given.parent.as_posix()] * (not given.drive) + folders
+        folders += [here.parent / given.parent.name]
+        # Movies are often compressed afterwards, and Tomo5 names an MRC file for an EER one.
+        stem = stem_of(Path(given.name))
+        names = [given.name, *(stem + end for end in (".eer", ".tif", ".tiff", ".mrc", ".mrcs"))]
+        places = [self._options.frames] if self._options.frames else folders
+        if found := self._find(names, places):
+            return found
+        raise UserError(
+            f"{mdoc} names the movie {given.name}, which is not in "
+            f"{self._options.frames or f'{here} or its folder frames'}. "
+            "Give the movies' folder with --frames."
+        )
+
+    def _find(self, names: Sequence[str], folders: Sequence[Path]) -> Path | None:
+        for name in names:
+            for folder in folders:
+                if os.path.isfile(folder / name):
+                    return Path(os.path.abspath(folder / name))
+                if found := self._listing(folder).get(name.casefold()):
+                    return found
+        return None
+
+    def _corrections(
+        self, movie: Movie, section: serialem.Section | None, notes: list[str]
+    ) -> tuple[Path | None, Path | None]:
+        """Give the gain and the defect file: the user's, or those that were saved with a movie."""
+        found, options = [], self._options
+        folders = [movie.path.parent, *([section.path.parent] if section else [])]
+        for given, key, pattern, flag in (
+            (options.gain, "GainReference", GAIN_ENDING, "--gain"),
+            (options.defects, "DefectFile", _DEFECT_NAME, "--defects"),
+        ):
+            lines = [section.text(key) if section else "", *map(str.strip, movie.titles)]
+            # Other programs' titles have a colon after their name.
+            lines = [line for line in lines if pattern.search(line) and ": " not in line]
+            names = [PureWindowsPath(line).name for line in lines]
+            found.append(given or self._find(names, folders))
+            if names and not found[-1]:
+                notes.append(f"It names {names[0]}, which was not found. Give it with {flag}.")
+        return found[0], found[1]
+
+    def _pixel_size(self, movie: Movie, section: serialem.Section | None) -> float | None:
+        if self._options.pixel_size_angstrom or not section:
+            return self._options.pixel_size_angstrom or movie.pixel_size_angstrom
+        size, sides = section.number("PixelSpacing"), section.numbers("ImageSize")
+        size = size if size and size > 0 and size != 1 else None
+        if size and len(sides) == 2 and min(sides) > 0:
+            # An mdoc describes the microscope's own sums, which may be binned from the frames.
+            ratios = [a / b for a, b in zip(sorted(movie.shape[1:]), sorted(sides))]
+            binning = round(ratios[0]) if ratios[0] > 0.75 else 1 / round(1 / ratios[0])
+            if all(abs(ratio / binning - 1) < 0.03 for ratio in ratios):
+                return size / binning
+        return movie.pixel_size_angstrom or size
+
+    def _doses(
+        self, mdoc: serialem.Mdoc, order: list[int] | None, size: float | None, notes: list[str]
+    ) -> list[float]:
+        options, count = self._options, len(mdoc.sections)
+        if not options.dose_weighting:
+            return [0.0] * count
+        doses = serialem.doses(mdoc.sections, order or range(count), options.dose_per_tilt)
+        if not any(doses):
+            notes.append("It has no doses, so it is not dose-weighted. Give --dose-per-tilt.")
+        elif not size:
+            notes.append("Without --pixel-size-angstrom it is not dose-weighted.")
+        elif min(doses) < 0 or (order is None and count > 1):
+            raise UserError(
+                f"{mdoc.path} does not tell in which order the doses were given: it needs "
+                "PriorRecordDose, or a DateTime such as 30-Nov-15 15:21:38, in every block. Mend "
+                "it, or add --no-dose-weighting."
+            )
+        else:
+            return doses
+        return [0.0] * count
+
+
+def _listing(folder: Path) -> dict[str, Path]:
+    if not (os.path.isdir(folder) and os.access(folder, os.R_OK)):
+        return {}
+    return {path.name.casefold(): Path(os.path.abspath(path)) for path in folder.iterdir()}
+
+
+def _refuse_frame_series(mdoc: serialem.Mdoc) -> None:
+    if mdoc.is_of_one_movie and len(mdoc.sections) > 2:
+        raise UserError(
+            f"{mdoc.path} describes several tilts in one movie. Cut it into a movie for each tilt."
+        )
+
+
+def _check_alike(mdoc: Path, movies: Sequence[Movie]) -> None:
+    first, seen = movies[0], set()
+    for movie in movies:
+        if movie.path in seen:
+            raise UserError(f"{mdoc} names the movie {movie.path} twice. Remove one block.")
+        if movie.shape[1:] != first.shape[1:]:
+            raise UserError(
+                f"{first.path} has frames of {describe(first.shape[1:])} but {movie.path} has "
+                f"{describe(movie.shape[1:])}, so {mdoc} cannot be one tilt series."
+            )
+        seen.add(movie.path)
