@@ -5,6 +5,7 @@ Nothing is extracted to disk, and the pickle in the archive (`history.dat`) is n
 
 from __future__ import annotations
 
+import gzip
 import io
 import json
 import math
@@ -23,6 +24,7 @@ from emrestore.contract.errors import UserError
 # The largest network that cryoCARE's Scipion form suggests takes 17 MB.
 _MAX_BYTES = 2**30
 _WEIGHT_FILES = ("weights_best.h5", "weights_last.h5")
+_OUR_MODEL = "emrestore.safetensors"
 _REQUIRED_SETTINGS = {
     "n_dim": 3,
     "n_channel_in": 1,
@@ -45,10 +47,12 @@ class CryocareModel:
     weights: dict[str, NDArray[np.float32]]
 
 
-def read_model(path: Path) -> CryocareModel:
-    """Read the `.tar.gz` that `cryoCARE_train.py` writes."""
+def read_model(path: Path) -> CryocareModel | bytes:
+    """Read the `.tar.gz` that `cryoCARE_train.py` writes, or give back what `archive_of` took."""
     try:
         files = _read_members(path)
+        if _OUR_MODEL in files:
+            return files[_OUR_MODEL]
         config, norm = json.loads(files["config.json"]), json.loads(files["norm.json"])
         _check_settings(path, config)
         model = CryocareModel(
@@ -74,6 +78,15 @@ def read_model(path: Path) -> CryocareModel:
     return model
 
 
+def archive_of(model: Path) -> bytes:
+    """Wrap one of our models as the .tar.gz that RELION and cryoCARE's configurations expect."""
+    content, member, packed = model.read_bytes(), tarfile.TarInfo(_OUR_MODEL), io.BytesIO()
+    member.size = len(content)
+    with tarfile.open(fileobj=packed, mode="w") as archive:
+        archive.addfile(member, io.BytesIO(content))
+    return gzip.compress(packed.getvalue(), mtime=0)
+
+
 def _read_members(path: Path) -> dict[str, bytes]:
     files = {}
     with tarfile.open(path) as archive:
@@ -81,7 +94,7 @@ def _read_members(path: Path) -> dict[str, bytes]:
             if member.offset_data + member.size > _MAX_BYTES:
                 raise ValueError("it unpacks to more than the limit of 1 GiB")
             name = PurePosixPath(member.name).name
-            if member.isfile() and name in ("config.json", "norm.json", *_WEIGHT_FILES):
+            if member.isfile() and name in ("config.json", "norm.json", _OUR_MODEL, *_WEIGHT_FILES):
                 if name in files:
                     raise ValueError("it holds more than one model")
                 stream = archive.extractfile(member)

@@ -6,7 +6,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from emrestore.commands.api import deconvolve, denoise, halves, psf, score, simulate, train
+    from emrestore.commands.api import (
+        deconvolve,
+        denoise,
+        export,
+        halves,
+        psf,
+        reconstruct,
+        score,
+        simulate,
+        train,
+    )
     from emrestore.commands.arrays import denoise_arrays, load_model, save_model, train_arrays
     from emrestore.commands.image_arrays import denoise_image, train_images
     from emrestore.contract.errors import UserError
@@ -18,9 +28,11 @@ __all__ = [
     "denoise",
     "denoise_arrays",
     "denoise_image",
+    "export",
     "halves",
     "load_model",
     "psf",
+    "reconstruct",
     "save_model",
     "score",
     "simulate",
@@ -34,8 +46,10 @@ _HOMES = {
     "emrestore.commands.api": (
         "deconvolve",
         "denoise",
+        "export",
         "halves",
         "psf",
+        "reconstruct",
         "score",
         "simulate",
         "train",

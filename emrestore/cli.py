@@ -20,6 +20,9 @@ _RUN_HELP = "Run a JSON job file, and write its outcome to JOB.outcome.json."
 def main(arguments: Sequence[str] | None = None) -> int:
     """Give 0 for success, 1 for a problem that was reported, and 2 for wrong usage."""
     name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if any(command.startswith(f"{name} ") for command in COMMANDS):
+        step, *rest = rest or ["--help"]
+        name = step if step in ("-h", "--help") else f"{name} {step}"
     if name in ("-h", "--help", "--version"):
         print(f"emrestore {__version__}" if name == "--version" else _usage())
         return 0
@@ -45,7 +48,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _usage() -> str:
     summaries = {name: options.__doc__ for name, options in COMMANDS.items()} | {"run": _RUN_HELP}
-    lines = "\n".join(f"  {name:13}{summary}" for name, summary in summaries.items())
+    lines = "\n".join(f"  {name:18}{summary}" for name, summary in summaries.items())
     return f"usage: emrestore COMMAND [OPTIONS]\n\n{lines}\n\nSee emrestore COMMAND --help."
 
 

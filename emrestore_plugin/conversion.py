@@ -136,13 +136,17 @@ def link_halves(pair: PairPaths, folder: Path) -> PairPaths:
     """Link a pair's files as `NAME_even.mrc`, `NAME_odd.mrc` and `NAME_mask.mrc`."""
     links = []
     for role, source in zip(("even", "odd", "mask"), pair.files):
-        if not source.is_file():
-            raise UserError(f"{source} does not exist.")
         packing = source.suffix if source.suffix.lower() in (".gz", ".bz2") else ""
-        link = folder / f"{pair.name}_{role}.mrc{packing}"
-        folder.mkdir(parents=True, exist_ok=True)
-        link.unlink(missing_ok=True)
-        # Links within the project are relative, so that it can be moved.
-        (os.symlink if source.is_absolute() else createLink)(str(source), str(link))
-        links.append(link)
+        links.append(link(source, folder / f"{pair.name}_{role}.mrc{packing}"))
     return PairPaths(pair.name, *links)
+
+
+def link(source: Path, path: Path) -> Path:
+    """Make `path` a link to a file, and give it back."""
+    if not source.is_file():
+        raise UserError(f"{source} does not exist.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.unlink(missing_ok=True)
+    # Links within the project are relative, so that it can be moved.
+    (os.symlink if source.is_absolute() else createLink)(str(source), str(path))
+    return path

@@ -21,10 +21,16 @@ _PARAMS = {
 }
 
 
-def add_options(form: Any, group: type[Options], leave_out: Collection[str] = ()) -> None:
-    """Add a field for each option of a group, under the option's own name."""
+def add_options(
+    form: Any,
+    group: type[Options],
+    leave_out: Collection[str] = (),
+    only: Collection[str] = (),
+    condition: str | None = None,
+) -> None:
+    """Add a field for each option of a group, or `only` for some, under the option's own name."""
     for field in dataclasses.fields(group):
-        if field.name in leave_out:
+        if field.name in leave_out or (only and field.name not in only):
             continue
         kind, about = group.types()[field.name], field.metadata
         optional = typing.get_origin(kind) is typing.Union
@@ -32,6 +38,7 @@ def add_options(form: Any, group: type[Options], leave_out: Collection[str] = ()
         common = {
             "label": f"{label} ({about['unit']})" if about["unit"] else label,
             "help": about["help"] + " Leave it empty for the default." * optional,
+            "condition": condition,
             "expertLevel": LEVEL_ADVANCED if about["advanced"] else LEVEL_NORMAL,
         }
         if typing.get_origin(kind) is typing.Literal:

@@ -32,6 +32,8 @@ class Work:
     detail: Any = None
     #: Why it cannot be done, if that is known beforehand.
     problem: str = ""
+    #: Anything else that decides its result, as plain data.
+    more: Any = None
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,8 @@ class ProtEmrestoreBase(EMProtocol):
     stepsExecutionMode = STEPS_PARALLEL
     #: The names of the output, and of the set of input items that failed.
     output_name, failed_name = "", "failed_tomograms"
+    #: Further sets, to which `_process` itself publishes an item under the same name.
+    other_output_names: Sequence[str] = ()
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -64,7 +68,7 @@ class ProtEmrestoreBase(EMProtocol):
         raise NotImplementedError
 
     def _process(self, name: str, work: Work) -> Any:
-        """Do one item, and give its Scipion object. `name` is safe in a path."""
+        """Do one item, and give its Scipion object, if any. `name` is safe in a path."""
         raise NotImplementedError
 
     def _new_set(self, name: str) -> Any:
@@ -105,7 +109,7 @@ class ProtEmrestoreBase(EMProtocol):
             self._settings()
             offer = self._offer()
         except UserError as error:
-            return _shortened(in_form_words(self, str(error)).splitlines())
+            return shortened(in_form_words(self, str(error)).splitlines())
         # A stream goes on past a bad item, and so does a run that has already set it aside.
         known = self.failures()
         problems = [w.problem for name, w in offer.work.items() if w.problem and name not in known]
@@ -115,7 +119,7 @@ class ProtEmrestoreBase(EMProtocol):
             problems.append('Give a GPU ID, or set "GPU IDs" to No.')
         if not (offer.work or offer.is_open):
             problems.append("The input is empty.")
-        return _shortened(problems)
+        return shortened(problems)
 
     # Steps
 
@@ -157,7 +161,8 @@ class ProtEmrestoreBase(EMProtocol):
             self._errors.append(in_form_words(self, str(error)))
             self._set_aside(ts_id, work.source, str(error))
         else:
-            self._publish(self.output_name, result, in_set=work.source is not None)
+            if result is not None:
+                self._publish(self.output_name, result, in_set=work.source is not None)
             self._note(ts_id, "done").write_text(stamp)
 
     def close_step(self, _launch: str) -> None:
@@ -165,7 +170,7 @@ class ProtEmrestoreBase(EMProtocol):
         with self._lock:
             self._closeOutputSet()
         if len(self._errors) == len(self._taken):
-            raise UserError("\n".join(_shortened(self._errors)) or "The input is empty.")
+            raise UserError("\n".join(shortened(self._errors)) or "The input is empty.")
 
     # Outputs
 
@@ -199,7 +204,11 @@ class ProtEmrestoreBase(EMProtocol):
         message = in_form_words(self, message)
         self.error(f"{ts_id} failed: {message}")
         self._note(ts_id, "failed").write_text(f"{ts_id}\n{message}", "utf-8")
-        if source is not None and path_of(source.getFileName() or "").is_file():
+        if (
+            self.failed_name
+            and source is not None
+            and path_of(source.getFileName() or "").is_file()
+        ):
             self._publish(self.failed_name, source.clone())
 
     def failures(self) -> dict[str, str]:
@@ -219,7 +228,8 @@ class ProtEmrestoreBase(EMProtocol):
             for path in work.files
             if path.exists()
         ]
-        return to_json([self._settings(), files, work.source and work.source.getObjDict()])
+        source = work.source and work.source.getObjDict()
+        return to_json([self._settings(), files, source, work.more])
 
     def _keep_current(self, offer: Offer) -> None:
         """On Continue, keep the results that still stand, and let everything else be done again."""
@@ -245,6 +255,9 @@ class ProtEmrestoreBase(EMProtocol):
             # Nothing is redone, so what was set aside stays so.
             self._taken = dict(offer.work)
             return
+        for name in filter(self.hasAttribute, self.other_output_names):
+            items = read_set(getattr(self, name)).items
+            self._refill(name, [item for ts_id, item in items.items() if ts_id in kept])
         for note in Path(self._getExtraPath("items")).glob("*.failed"):
             note.unlink()
         if hasattr(self, self.failed_name):
@@ -263,12 +276,11 @@ class ProtEmrestoreBase(EMProtocol):
 
     def _failure_summary(self) -> list[str]:
         lines = [f"{ts_id}: {message}" for ts_id, message in self.failures().items()]
-        return (
-            [f"*{len(lines)} failed.* Continue tries again.", *_shortened(lines)] if lines else []
-        )
+        return [f"*{len(lines)} failed.* Continue tries again.", *shortened(lines)] if lines else []
 
 
-def _shortened(lines: Sequence[str]) -> list[str]:
+def shortened(lines: Sequence[str]) -> list[str]:
+    """Keep a list of messages short enough for a window."""
     lines = list(dict.fromkeys(lines))
     more = len(lines) - _MOST_LINES
     return lines if more <= 0 else [*lines[:_MOST_LINES], f"... and {more} more."]

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, Iterator
 
 import numpy as np
-from pyworkflow.protocol import LEVEL_ADVANCED, params
+from pyworkflow.protocol import params
 from tomo.convert.mdoc import normalizeTSId
-from tomo.objects import SetOfTomograms, TomoAcquisition, Tomogram
+from tomo.objects import SetOfTomograms, Tomogram
 
 from emrestore import __version__
 from emrestore.bindings.mrc.volume import MrcVolume
@@ -19,19 +19,11 @@ from emrestore.contract.errors import Problems, UserError
 from emrestore.contract.options.training import CheckOptions
 from emrestore.contract.pairing import PairPaths, pair_halves
 from emrestore.contract.volumes import whole
+from emrestore_plugin.acquisition import MICROSCOPE, TILTS, add_acquisition, read_acquisition
 from emrestore_plugin.conversion import file_name, link_halves, path_of
 from emrestore_plugin.protocols.base import Offer, ProtEmrestoreBase, Work
 
-# Field, label, default, and the argument of TomoAcquisition.
-_ACQUISITION = (
-    ("tilt_min_deg", "Lowest tilt (degrees)", -60.0, "angleMin"),
-    ("tilt_max_deg", "Highest tilt (degrees)", 60.0, "angleMax"),
-    ("tilt_step_deg", "Tilt step (degrees)", None, "step"),
-    ("tilt_axis_deg", "Tilt axis angle (degrees)", None, "tiltAxisAngle"),
-    ("voltage_kv", "Voltage (kV)", 300.0, "voltage"),
-    ("spherical_aberration_mm", "Spherical aberration (mm)", 2.7, "sphericalAberration"),
-    ("amplitude_contrast", "Amplitude contrast", 0.1, "amplitudeContrast"),
-)
+_ACQUISITION = (*TILTS, *MICROSCOPE)
 
 
 class ProtEmrestoreImportHalves(ProtEmrestoreBase):
@@ -73,17 +65,7 @@ class ProtEmrestoreImportHalves(ProtEmrestoreBase):
             label="Voxel size (Å)",
             help="Leave it empty to take it from the headers.",
         )
-        for index, (name, label, default, _) in enumerate(_ACQUISITION):
-            form.addParam(
-                name,
-                params.FloatParam,
-                default=default,
-                allowsNull=default is None,
-                condition="full_tomograms is None",
-                label=label,
-                help="Stored for later protocols. Denoising does not use it.",
-                **({"expertLevel": LEVEL_ADVANCED} if index > 1 else {}),
-            )
+        add_acquisition(form, _ACQUISITION, condition="full_tomograms is None")
 
     @classmethod
     def validateInstallation(cls) -> list[str]:
@@ -132,8 +114,7 @@ class ProtEmrestoreImportHalves(ProtEmrestoreBase):
             raise UserError(f"{pair.even} has no voxel size in its header. Give it in the form.")
         tomogram = Tomogram(tsId=normalizeTSId(pair.name))
         tomogram.setSamplingRate(given or even.header.voxel_size_angstrom)
-        values = {argument: getattr(self, name).get() for name, _, _, argument in _ACQUISITION}
-        tomogram.setAcquisition(TomoAcquisition(**values))
+        tomogram.setAcquisition(read_acquisition(self, _ACQUISITION))
         return tomogram
 
     def _process(self, name: str, work: Work) -> Any:

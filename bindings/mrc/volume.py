@@ -38,7 +38,7 @@ class MrcVolume:
 
     def imod_image(self, index: int) -> NDArray[Any]:
         """Read one section with the rows and values that IMOD's programs get."""
-        image = self[(slice(index, index + 1),)][0]
+        image: NDArray[Any] = self[(slice(index, index + 1),)][0]
         if image.dtype == np.int8:
             image = image.view(np.uint8) ^ np.uint8(128)
         return image[::-1] if self.header.imod_flips_rows else image

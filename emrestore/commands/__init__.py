@@ -14,9 +14,9 @@ os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 def run_command(command: str, options: Options) -> Outcome:
     """Run a command. Whatever the user can mend ends up in the outcome's problems."""
-    outcome = Outcome()
+    outcome, (module, _, step) = Outcome(), command.partition(" ")
     try:
-        importlib.import_module(f"{__name__}.{command}").run(options, outcome)
+        getattr(importlib.import_module(f"{__name__}.{module}"), step or "run")(options, outcome)
     except UserError as error:
         outcome.error = str(error)
     except OSError as error:

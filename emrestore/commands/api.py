@@ -35,6 +35,16 @@ def halves(input: Paths, output: PathLike, **options: Any) -> Outcome:
     return _call("halves", input=input, output=output, **options)
 
 
+def reconstruct(input: Paths = (), output: PathLike | None = None, **options: Any) -> Outcome:
+    """Reconstruct tomograms from tilt series or projects, or from `even` and `odd` stacks."""
+    return _call("reconstruct", input=input, output=output, **options)
+
+
+def export(input: Paths = (), output: PathLike | None = None, **options: Any) -> Outcome:
+    """Write tilt series and their tomograms as IMOD projects, or as a RELION tomograms.star."""
+    return _call("export", input=input, output=output, **options)
+
+
 def psf(input: Paths, output: PathLike, **options: Any) -> Outcome:
     """Measure the blur and the noise of SEM images."""
     return _call("psf", input=input, output=output, **options)

@@ -10,14 +10,16 @@ from emrestore import __version__
 from emrestore.bindings.mrc.volume import MrcVolume
 from emrestore.commands import denoise_images
 from emrestore.commands.batch import Item, fingerprint
+from emrestore.commands.half_tomograms import half_tomograms, is_for_images, series_inputs
 from emrestore.commands.inputs import load_model, model_digest, open_halves
 from emrestore.commands.model_items import in_folder, ready_model
 from emrestore.commands.progress import Meter, log
+from emrestore.commands.reconstruct import check_one_file
+from emrestore.commands.star_results import write_star
 from emrestore.commands.train import Training, input_files
-from emrestore.contract.errors import UserError
 from emrestore.contract.jobs import Outcome
 from emrestore.contract.options.denoising import DenoiseOptions
-from emrestore.contract.pairing import PairPaths, pair_halves
+from emrestore.contract.pairing import PairPaths
 from emrestore.contract.plots import snr_text
 from emrestore.contract.volumes import box_shape
 from emrestore.io.atomic import write_bytes
@@ -27,15 +29,22 @@ if TYPE_CHECKING:
     from emrestore.learning.model import Model
     from emrestore.learning.prediction import Predictor
 
-_RESULT_SUFFIXES = (".mrc", ".rec", ".map")
-
 
 def run(options: DenoiseOptions, outcome: Outcome) -> None:
     """Train unless there is a model to apply, then denoise each pair."""
-    if denoise_images.takes(options) or options.input:
+    if is_for_images(options):
         return denoise_images.denoise(options, outcome)
-    pairs = pair_halves(options.even, options.odd, options.mask)
-    results = _result_paths(pairs, options.destination)
+    pairs, output = half_tomograms(options, outcome), options.destination
+    if check_one_file(output, len(pairs)):
+        return denoise_pairs(pairs, [output], options, outcome)
+    denoise_pairs(pairs, [output / f"{pair.name}_denoised.mrc" for pair in pairs], options, outcome)
+    write_star(series_inputs(options), outcome.items, options)
+
+
+def denoise_pairs(
+    pairs: Sequence[PairPaths], results: Sequence[Path], options: DenoiseOptions, outcome: Outcome
+) -> None:
+    """Write each pair's result, after any training. A new model goes beside the first."""
     prefix = f"{results[0].stem}_" if results[0] == options.destination else ""
     training = Training(pairs, options, in_folder(results[0].parent, prefix))
     items = partial(_items, pairs, results)
@@ -43,16 +52,6 @@ def run(options: DenoiseOptions, outcome: Outcome) -> None:
     denoiser = _Denoiser(model_path, options)
     for pair, item in zip(pairs, items(model_digest(model_path)), strict=True):
         outcome.items.append(item.run(partial(denoiser.denoise, pair, item)))
-
-
-def _result_paths(pairs: Sequence[PairPaths], output: Path) -> list[Path]:
-    if output.suffix.lower() not in _RESULT_SUFFIXES:
-        return [output / f"{pair.name}_denoised.mrc" for pair in pairs]
-    if len(pairs) > 1:
-        raise UserError(
-            f"--output {output} is one file, but there are {len(pairs)} pairs. Give a folder."
-        )
-    return [output]
 
 
 def _items(pairs: Sequence[PairPaths], results: Sequence[Path], model: str | None) -> list[Item]:

@@ -1,7 +1,8 @@
 """Opening halves and models, with the checks that need only headers."""
 
 import hashlib
-from dataclasses import dataclass
+import tempfile
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,7 @@ from emrestore.contract.errors import Problems, UserError
 from emrestore.contract.options.base import ARCHIVE_ENDINGS
 from emrestore.contract.options.training import CheckOptions
 from emrestore.contract.pairing import PairPaths
+from emrestore.contract.tilt_series import earlier_split
 from emrestore.contract.volumes import Shape, Volume
 
 if TYPE_CHECKING:
@@ -29,6 +31,8 @@ class Halves:
     #: What messages call the three.
     names: tuple[str, str, str]
     voxel_size_angstrom: float | None
+    #: True if they are known to be from alternate tilts. The survey may also find that.
+    are_alternate_tilts: bool = False
 
     def __post_init__(self) -> None:
         volumes = (self.even, self.odd, self.mask)
@@ -43,7 +47,8 @@ class Halves:
         """Read every voxel once, to check and measure the halves."""
         from emrestore.learning.survey import Names, survey
 
-        return survey(self.even, self.odd, self.mask, Names(*self.names), options.trust_halves)
+        pair = survey(self.even, self.odd, self.mask, Names(*self.names), options.trust_halves)
+        return replace(pair, same_views=False) if self.are_alternate_tilts else pair
 
 
 def open_halves(paths: PairPaths, options: CheckOptions) -> Halves:
@@ -62,7 +67,8 @@ def open_halves(paths: PairPaths, options: CheckOptions) -> Halves:
     sizes = [size for half in (even, odd) if (size := half.header.voxel_size_angstrom)]
     size = options.voxel_size_angstrom or next(iter(sizes), None)
     names = str(paths.even), str(paths.odd), str(paths.mask)
-    halves = Halves(even, odd, next(iter(mask), None), names, size)
+    alternate = earlier_split(even.header.labels) == "tilts"
+    halves = Halves(even, odd, next(iter(mask), None), names, size, alternate)
     if sizes and max(sizes) > 1.01 * min(sizes) and not options.voxel_size_angstrom:
         raise UserError(
             f"{paths.even} has a voxel size of {sizes[0]:g} Å but {paths.odd} has {sizes[1]:g} Å. "
@@ -95,6 +101,10 @@ def load_model(path: Path) -> "Model":
     from emrestore.bindings import cryocare
 
     theirs = cryocare.read_model(path)
+    if isinstance(theirs, bytes):
+        with tempfile.NamedTemporaryFile(prefix=f"{path.name[:80]}-", buffering=0) as file:
+            file.write(theirs)
+            return models.read_model(Path(file.name))
     sizes = {"depth": theirs.depth, "channels": theirs.channels, "kernel": theirs.kernel}
     info = ModelInfo(
         {"name": "unet", **sizes}, normalisation={"mean": theirs.mean, "std": theirs.std}

@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 from emrestore.commands import denoise_images
 from emrestore.commands.batch import fingerprint
+from emrestore.commands.half_tomograms import half_tomograms, is_for_images
 from emrestore.commands.inputs import Halves, open_halves
 from emrestore.commands.model_items import ModelItem, model_place, only_train
 from emrestore.contract.checks import check_voxel_sizes
 from emrestore.contract.errors import Problems
 from emrestore.contract.jobs import Outcome
 from emrestore.contract.options.denoising import TrainOptions
-from emrestore.contract.pairing import PairPaths, pair_halves
+from emrestore.contract.pairing import PairPaths
 
 if TYPE_CHECKING:
     from emrestore.commands.session import SessionFiles
@@ -21,9 +22,9 @@ if TYPE_CHECKING:
 
 def run(options: TrainOptions, outcome: Outcome) -> None:
     """Train one model on all the pairs."""
-    if denoise_images.takes(options) or options.input:
+    if is_for_images(options):
         return denoise_images.train(options, outcome)
-    pairs = pair_halves(options.even, options.odd, options.mask)
+    pairs = half_tomograms(options, outcome)
     training = Training(pairs, options, model_place(options.destination))
     only_train(training, input_files(pairs), outcome)
 

@@ -69,7 +69,7 @@ def job_text(command: str, options: Options) -> str:
 
 def read_job(path: Path) -> tuple[str, Options]:
     """Read a job file's command and options."""
-    job = _read_json(path)
+    job = read_json(path)
     command, values = job.get("command"), job.get("options")
     if not isinstance(command, str) or command not in JOBS or not isinstance(values, dict):
         raise UserError(f'{path} needs a "command" ({", ".join(COMMANDS)}) and its "options".')
@@ -93,7 +93,7 @@ def outcome_path(job: Path) -> Path:
 
 def read_outcome(path: Path) -> Outcome:
     """Read a job's outcome."""
-    data = _read_json(path)
+    data = read_json(path)
     model = Record(**data["model"]) if data["model"] else None
     return Outcome([Record(**item) for item in data["items"]], model, data["error"])
 
@@ -101,12 +101,13 @@ def read_outcome(path: Path) -> Outcome:
 def read_record(path: Path) -> Record:
     """Read an item's result record."""
     try:
-        return Record(**_read_json(path))
+        return Record(**read_json(path))
     except TypeError as error:
         raise UserError(f"{path} is not a result record of this version of emrestore.") from error
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
+    """Read a file that holds one JSON object."""
     try:
         if path.stat().st_size > _MAX_JSON_BYTES:
             raise UserError(f"{path} is over the limit of 64 MiB for a JSON file.")

@@ -77,7 +77,7 @@ def pair_halves(
         if count > 1:
             clash = " and ".join(str(pair.even) for pair in pairs if pair.name.casefold() == name)
             problems.add(f"{clash} would give results of the same name. Rename one pair.")
-    pairs = _with_masks(pairs, mask_files, problems)
+    pairs = with_masks(pairs, mask_files, problems)
     problems.raise_any()
     return pairs
 
@@ -181,7 +181,8 @@ def _no_partner(path: Path, half: str) -> str:
     )
 
 
-def _with_masks(pairs: list[PairPaths], masks: list[Path], problems: Problems) -> list[PairPaths]:
+def with_masks(pairs: list[PairPaths], masks: list[Path], problems: Problems) -> list[PairPaths]:
+    """Give each pair the mask of its name, if there is one."""
     names = {pair.name.casefold() for pair in pairs}
     by_name: dict[str, Path] = {}
     for path, label in _labels(masks).items():

@@ -44,6 +44,11 @@ def grown(box: Box, margin: int, shape: Shape, stride: int = 1) -> Box:
     )
 
 
+def pieces(side: slice, size: int) -> list[slice]:
+    """Cut a range into parts of `size`, and a last one that may be shorter."""
+    return [slice(at, min(at + size, side.stop)) for at in range(side.start, side.stop, size)]
+
+
 def coarser(box: Box, factor: int) -> Box:
     """Give the cells that a box touches, on a grid `factor` times as coarse."""
     return tuple(slice(side.start // factor, -(-side.stop // factor)) for side in box)

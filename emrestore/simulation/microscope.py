@@ -69,12 +69,13 @@ def expose(
     noise variance. The truth has a standard deviation of 1.
     """
     thickness, _, width = density.shape
-    projector = Projector(TiltGeometry(angles_deg, width, thickness))
 
     def reconstruct(images: Tensor) -> Tensor:
-        return projector.back_project(ramp_filter(images))
+        geometry = TiltGeometry.single_axis(angles_deg, (thickness, *images.shape[1:]))
+        return Projector(geometry).back_project(ramp_filter(images))
 
     # Without its mean, the slab's cut ends cast no shadow that a real specimen would lack.
+    projector = Projector(TiltGeometry.single_axis(angles_deg, density.shape))
     images = projector.project(torch.from_numpy(density - density.mean()))
     images = _defocus(images, voxel_size_angstrom, defocus_um)
     intensity = torch.exp(-_CONTRAST * images / images.std())

@@ -11,6 +11,7 @@ LAYERS = [{"contract"}, NUMERICAL, {"io", "bindings"}, {"commands"}, {"cli"}, {"
 RANK = {name: rank for rank, names in enumerate(LAYERS) for name in names}
 SCIPION = {"pyworkflow", "pwem", "tomo", "scipion", "emrestore_plugin"}
 BASE_INSTALL = {"numpy", "mrcfile", "emtable"}
+LIGHT = (["bindings", "mrc"], ["bindings", "imod"])
 
 
 def sources(*folders):
@@ -54,17 +55,14 @@ def test_numerical_folders_open_no_path_and_print_nothing():
 
 
 def test_scipion_side_is_python_38_and_takes_only_the_contract():
-    for path in SCIPION_SIDE + sources("emrestore/contract", "bindings/mrc"):
+    for path in SCIPION_SIDE + sources("emrestore/contract", "bindings/mrc", "bindings/imod"):
         ast.parse(path.read_text(), feature_version=(3, 8))
         allowed = BASE_INSTALL | set(sys.stdlib_module_names) | {"emrestore"}
         if path in SCIPION_SIDE:
             allowed |= SCIPION | {"matplotlib"}
         for top, *rest in imports(path):
             assert top in allowed, (path, top)
-            shared = rest[:1] in ([], ["contract"], ["__version__"]) or rest[:2] == [
-                "bindings",
-                "mrc",
-            ]
+            shared = rest[:1] in ([], ["contract"], ["__version__"]) or rest[:2] in LIGHT
             assert top != "emrestore" or shared, path
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from emrestore.contract.options import cryocare
 from emrestore.contract.options.base import Options
 from emrestore.contract.options.denoising import DenoiseOptions, TrainOptions
 from emrestore.contract.options.halves import HalvesOptions
@@ -9,14 +10,21 @@ from emrestore.contract.options.images import ConvertOptions
 from emrestore.contract.options.scoring import ScoreOptions
 from emrestore.contract.options.sem import DeconvolveOptions, PsfOptions
 from emrestore.contract.options.simulation import DemoOptions, DoctorOptions, SimulateOptions
+from emrestore.contract.options.tomography import ExportOptions, ReconstructOptions
 
 COMMANDS: dict[str, type[Options]] = {
     "denoise": DenoiseOptions,
     "train": TrainOptions,
     "halves": HalvesOptions,
+    "reconstruct": ReconstructOptions,
+    "export": ExportOptions,
     "psf": PsfOptions,
     "deconvolve": DeconvolveOptions,
     "score": ScoreOptions,
+    "cryocare extract": cryocare.CryocareExtractOptions,
+    "cryocare train": cryocare.CryocareTrainOptions,
+    "cryocare predict": cryocare.CryocarePredictOptions,
+    "cryocare scripts": cryocare.CryocareScriptsOptions,
     "simulate": SimulateOptions,
     "demo": DemoOptions,
     "doctor": DoctorOptions,

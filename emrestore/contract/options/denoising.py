@@ -16,6 +16,7 @@ from emrestore.contract.options.base import (
     flag,
     option,
 )
+from emrestore.contract.options.tomography import TomogramOptions
 from emrestore.contract.options.training import CheckOptions, ImageMethodOptions, TrainingOptions
 
 
@@ -32,6 +33,7 @@ class PairOptions(Options):
 
 @dataclass(frozen=True)
 class TrainOptions(
+    TomogramOptions,
     CheckOptions,
     DeviceOptions,
     ImageMethodOptions,

@@ -1,0 +1,140 @@
+"""Tilt series as stacks with files beside them: halves, angles and transforms."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from emrestore.bindings.imod.geometry import aligned_shape
+from emrestore.bindings.imod.tables import IDENTITY, MAX_VIEWS
+from emrestore.bindings.mrc.header import read_header
+from emrestore.bindings.mrc.volume import MrcVolume
+from emrestore.bindings.mrc.writing import Layout, writing
+from emrestore.contract.errors import UserError
+from emrestore.contract.tilt_series import (
+    Alignment,
+    Reconstruction,
+    Section,
+    Stack,
+    TiltSeries,
+    earlier_split,
+)
+from emrestore.contract.volumes import describe, whole
+
+MAX_IMAGE_PIXELS = 2**27
+STACK_ENDINGS = (".mrc", ".st", ".mrcs", ".ali")
+_HALF_NAME = re.compile(r"(?i)(.*)_(?:even|evn|odd)([ab]?)")
+
+
+def stack_of(path: Path) -> Stack:
+    """List a file's images."""
+    views = read_header(path).shape[0]
+    if views > MAX_VIEWS:
+        raise UserError(f"{path} has {views:,} images, over the limit of {MAX_VIEWS:,} views.")
+    return tuple(Section(path, number) for number in range(views))
+
+
+def beside(path: Path, stems: Sequence[str], endings: Sequence[str]) -> Path | None:
+    """Find the first file of these names in a file's folder, in any letter case."""
+    files = {file.name.lower(): file for file in path.parent.iterdir() if file.is_file()}
+    names = (f"{stem}{ending}".lower() for stem in stems for ending in endings)
+    return next((files[name] for name in names if name in files), None)
+
+
+def whole_stem(path: Path) -> str:
+    """Give the name of the stack that a file is, or is a half of."""
+    half = _HALF_NAME.fullmatch(path.stem)
+    return half[1] + half[2] if half else path.stem
+
+
+def halves_beside(stack: Path) -> tuple[Stack, Stack] | None:
+    """Find a stack's even and odd frames, under IMOD's or AreTomo's names."""
+    stem, found = stack.stem, []
+    # An aligned TS.ali is not the stack that TS_even.mrc is a half of.
+    endings = (".ali",) if stack.suffix.lower() == ".ali" else STACK_ENDINGS[:3]
+    for marks in (("_even", "_evn"), ("_odd",)):
+        stems = [stem + mark for mark in marks]
+        # Of two axes, the letter stays last.
+        stems += [stem[:-1] + mark + stem[-1] for mark in marks if stem[-1:] in ("a", "b")]
+        found.append(beside(stack, stems, endings))
+    # A split of this very stack is not its frames.
+    even, odd = (None if not f or earlier_split(read_header(f).labels) else f for f in found)
+    if even and odd:
+        return stack_of(even), stack_of(odd)
+    if even or odd:
+        raise UserError(f"{even or odd} lies beside {stack}, but its other half does not.")
+    return None
+
+
+def plain_settings(
+    stack: Stack,
+    angles_deg: NDArray[np.float64],
+    transforms: NDArray[np.float64] | None,
+    binning: int,
+) -> tuple[Reconstruction, Alignment | None]:
+    """Give eTomo's usual settings, with the tilt axis through the images' centre."""
+    settings = Reconstruction(angles_deg, image_binned=binning)
+    if transforms is None and binning == 1:
+        return settings, None
+    if transforms is None:
+        transforms = np.array([IDENTITY] * len(stack))
+    shape = aligned_shape(read_header(stack[0].path).shape[1:], transforms, binning)
+    return settings, Alignment(transforms, binning, shape=shape)
+
+
+def write_stack(path: Path, parts: Sequence[Stack], pixel_size_angstrom: float | None) -> None:
+    """Write the sum of some stacks as one file, with the rows and values that IMOD gets."""
+    volumes = {file: MrcVolume(file) for file in {one.path for part in parts for one in part}}
+    header = volumes[parts[0][0].path].header
+    types = {np.dtype(np.uint8) if v.dtype.itemsize == 1 else v.dtype for v in volumes.values()}
+    if other := next((v for v in volumes.values() if v.shape[1:] != header.shape[1:]), None):
+        raise UserError(f"The images of {parts[0][0].path} and {other.path} differ in size.")
+    # IMOD 4 reads no half-precision files.
+    keeps_type = len(parts) == len(types) == 1 and next(iter(types)).kind != "f"
+    layout = Layout.new(
+        (len(parts[0]), *header.shape[1:]),
+        pixel_size_angstrom or header.voxel_size_angstrom,
+        header.labels,
+        dtype=types.pop() if keeps_type else np.float32,
+        imod_origin=header.imod_origin,
+        is_stack=True,
+    )
+    with writing(path, layout) as write:
+        for index, sections in enumerate(zip(*parts)):
+            images = [volumes[one.path].imod_image(one.number) for one in sections]
+            image = np.sum(images, axis=0, dtype=layout.dtype)
+            write((slice(index, index + 1), *whole(image.shape)), image[None])
+
+
+def check_images(series: TiltSeries) -> None:
+    """Refuse stacks that do not match, and a series with too few views."""
+    first, *others = series.stacks
+    for stack in others:
+        if len(stack) != len(first):
+            raise UserError(
+                f"{first[0].path} has {len(first)} images but {stack[0].path} has {len(stack)}."
+            )
+    if series.halves and series.halves[0][0].path.samefile(series.halves[1][0].path):
+        raise UserError(f"{series.halves[0][0].path} is given as both the even and the odd half.")
+    sections = [section for stack in series.stacks for section in stack]
+    shapes = {path: read_header(path).shape for path in {section.path for section in sections}}
+    size = shapes[first[0].path][1:]
+    for path, number in sections:
+        if shapes[path][1:] != size:
+            raise UserError(
+                f"{first[0].path} has images of {describe(size)} but {path} has "
+                f"{describe(shapes[path][1:])}."
+            )
+        if not 0 <= number < shapes[path][0]:
+            raise UserError(f"{series.source} asks for image {number + 1}, which {path} lacks.")
+    aligned = (series.alignment and series.alignment.shape) or size
+    if max(size[0] * size[1], aligned[0] * aligned[1]) > MAX_IMAGE_PIXELS:
+        raise UserError(
+            f"The images of {series.source} are over the limit of {MAX_IMAGE_PIXELS:,} pixels."
+        )
+    if len(set(series.reconstruction.angles_deg[series.used])) < 2:
+        raise UserError(f"{series.source} has fewer than two tilt angles that are not excluded.")

@@ -1,0 +1,103 @@
+"""The half tomograms of `denoise` and `train`: given, listed by RELION, or reconstructed."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from emrestore.bindings import relion
+from emrestore.commands import denoise_images
+from emrestore.commands.inputs import model_digest
+from emrestore.commands.reconstruct import VOLUME_ENDINGS, check_one_file, reconstruct_all
+from emrestore.commands.series import find_series, has_its_angles, sort_out
+from emrestore.contract.errors import Problems, UserError
+from emrestore.contract.jobs import Outcome
+from emrestore.contract.options.denoising import TrainOptions
+from emrestore.contract.options.tomography import TomogramOptions
+from emrestore.contract.pairing import PairPaths, find_volumes, pair_halves, with_masks
+
+
+def is_for_images(options: TrainOptions) -> bool:
+    """Tell a run on images, stacks or single volumes from one on half tomograms."""
+    asks_for_tomograms = options.thickness or options.bin or options.xf
+    if options.even and (asks_for_tomograms or options.angles) and options.method == "auto":
+        return False
+    if not (denoise_images.takes(options) or (options.input and not series_inputs(options))):
+        return False
+    if asks_for_tomograms:
+        raise UserError(
+            "--thickness, --bin and --xf are for reconstructing a tilt series, but the inputs, "
+            "the method or the model are for images."
+        )
+    return True
+
+
+def series_inputs(options: TrainOptions) -> list[Path]:
+    """List the tilt series that `--input` stands for. They are not mixed with other things."""
+    kind = "tilt-series" if _asks_for_series(options) else options.kind
+    series, rest = sort_out(options.input, kind)
+    if series and rest:
+        raise UserError(
+            f"{series[0]} is a tilt series but {rest[0]} is not, or does not exist. "
+            "Give them to separate commands."
+        )
+    return series
+
+
+def half_tomograms(options: TrainOptions, outcome: Outcome) -> list[PairPaths]:
+    """Give the pairs. Those of tilt series are made first, and their failures go to `outcome`."""
+    inputs = series_inputs(options)
+    if not inputs:
+        pairs = pair_halves(options.even, options.odd, [])
+        if not (_asks_for_series(options) or all(has_its_angles(pair.even) for pair in pairs)):
+            if options.only(TomogramOptions) != TomogramOptions():
+                raise UserError(
+                    f"{pairs[0].even} is taken for a tomogram, which cannot be binned, filtered or "
+                    "split here. If it is a tilt series, give --angles."
+                )
+            return pair_halves(options.even, options.odd, options.mask)
+    problems = Problems()
+    masks = find_volumes(options.mask, "--mask", problems)
+    problems.raise_any()
+    if options.model:
+        model_digest(options.model)
+    pairs = _made_by_relion(inputs, options) or _reconstructed(inputs, options, outcome)
+    pairs = with_masks(pairs, masks, problems)
+    problems.raise_any()
+    return pairs
+
+
+def _asks_for_series(options: TrainOptions) -> bool:
+    return bool(options.kind == "tilt-series" or options.angles or options.thickness)
+
+
+def _made_by_relion(inputs: Sequence[Path], options: TrainOptions) -> list[PairPaths]:
+    if options.only(TomogramOptions) != TomogramOptions() or {p.suffix for p in inputs} != {
+        ".star"
+    }:
+        return []
+    rows = [row for star in inputs for row in relion.read_tomograms(star).items()]
+    pairs = {name: pair for name, row in rows if (pair := relion.half_tomograms(name, row))}
+    return list(pairs.values()) if len(pairs) == len(rows) else []
+
+
+def _reconstructed(
+    inputs: Sequence[Path], options: TrainOptions, outcome: Outcome
+) -> list[PairPaths]:
+    found = find_series(inputs, options.even, options.odd, options)
+    for series in found:
+        if options.split == "none" and not (series.halves or series.earlier_split):
+            raise UserError(f"{series.source} has no even and odd frames. Choose another --split.")
+    check_one_file(options.destination, len(found))
+    output = options.destination
+    is_file = output.suffix.lower() in (*VOLUME_ENDINGS, ".safetensors")
+    folder = output.with_name(f"{output.stem}_halves") if is_file else output / "halves"
+    places = [{h: folder / f"{s.name}_{h}_rec.mrc" for h in ("even", "odd")} for s in found]
+    records = reconstruct_all(found, places, options)
+    failed = [record for record in records if record.status != "done"]
+    if len(failed) == len(records):
+        raise UserError("\n".join(record.message for record in failed))
+    outcome.items += failed
+    return [
+        PairPaths(record.name, place["even"], place["odd"])
+        for record, place in zip(records, places, strict=True)
+        if record.status == "done"
+    ]
