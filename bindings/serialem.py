@@ -76,7 +76,7 @@ class Mdoc:
     @property
     def tilt_axis_deg(self) -> float | None:
         """The angle in SerialEM's title. Tomo5's is another quantity."""
-        match = re.search(r"Tilt axis angle\s*=\s*(-?\d+\.?\d*)", "\n".join(self.titles), re.I)
+        match = re.search(r"Tilt\s+axis\s+angle\s*=\s*(-?\d+\.?\d*)", "\n".join(self.titles), re.I)
         return float(match[1]) if match else None
 
 

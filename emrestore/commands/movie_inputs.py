@@ -58,6 +58,7 @@ def find_sources(inputs: Sequence[Path], options: HalvesOptions) -> list[Source]
     paths = find_images(inputs, "--input", problems, _MOVIE_OR_MDOC)
     named = {Path(os.path.abspath(path)) for path in inputs if path.is_file()}
     mdocs, sources = {}, []
+    movies = [path for path in paths if path.suffix.lower() != ".mdoc"]
     for path in (path for path in paths if path.suffix.lower() == ".mdoc"):
         with problems.gather():
             mdocs[path] = serialem.read_mdoc(path)
@@ -66,7 +67,7 @@ def find_sources(inputs: Sequence[Path], options: HalvesOptions) -> list[Source]
         with problems.gather():
             sources.append(finder.series(mdoc))
     # A folder with tilt series also holds their movies, stacks and montages.
-    singles = [path for path in paths if path not in mdocs and (path in named or not series)]
+    singles = [path for path in movies if path in named or not series]
     for mdoc in mdocs.values():
         if mdoc.is_of_one_movie and mdoc.path in named:
             with problems.gather():

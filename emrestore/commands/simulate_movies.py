@@ -16,7 +16,7 @@ from emrestore.simulation.movies import drift_path, record_frames
 if TYPE_CHECKING:
     from emrestore.simulation.microscope import Exposures
 
-_DRIFT_PIXELS = 4.0
+_DRIFT_PIXELS, _MOST_DOSE = 4.0, 3.0
 
 
 def movie_outputs(options: SimulateOptions) -> dict[str, Path]:
@@ -36,6 +36,8 @@ def write_movies(
     outputs, size, drifts = movie_outputs(options), options.voxel_size_angstrom, []
     _, height, width = exposures.intensity.shape
     electrons, blocks = 2 * exposures.electrons_per_half, []
+    # A tiny scene needs many electrons, and no damage is simulated that a weighting should undo.
+    dose = min(_MOST_DOSE, electrons / size**2)
     for rank, (view, angle) in enumerate(_dose_symmetric(options)):
         drifts.append(drift_path(options.movies, _DRIFT_PIXELS, rng))
         expected = exposures.intensity[view] * (electrons / options.movies)
@@ -45,8 +47,8 @@ def write_movies(
         write_tiff(path, frames.astype(np.min_scalar_type(frames.max())), size)
         blocks.append(
             f"[ZValue = {rank}]\nTiltAngle = {angle:.3f}\nPixelSpacing = {size:g}\n"
-            f"Magnification = 10000\nExposureDose = {electrons / size**2:.6g}\n"
-            f"PriorRecordDose = {rank * electrons / size**2:.6g}\nSubFramePath = {path.name}\n"
+            f"Magnification = 10000\nExposureDose = {dose:.6g}\n"
+            f"PriorRecordDose = {rank * dose:.6g}\nSubFramePath = {path.name}\n"
             f"NumSubFrames = {options.movies}\n"
             f"DateTime = {datetime(2000, 1, 1) + timedelta(minutes=rank):%d-%b-%y  %H:%M:%S}\n"
         )

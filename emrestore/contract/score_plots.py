@@ -12,11 +12,17 @@ def psnr_text(figures: Mapping[str, Any]) -> str:
     return "infinite" if figures["psnr_db"] is None else f"{figures['psnr_db']:.2f} dB"
 
 
-def length_text(angstrom: float) -> str:
-    """Write a length in the unit that suits it."""
-    if angstrom < 100:
-        return f"{angstrom:.4g} Å"
-    return f"{angstrom / 10:.4g} nm" if angstrom < 1e4 else f"{angstrom / 1e4:.4g} µm"
+def _unit(pixel_size_angstrom: float) -> tuple[str, float]:
+    """Give the unit that goes with a pixel size, and its length in Å."""
+    if pixel_size_angstrom < 25:
+        return "Å", 1
+    return ("nm", 10) if pixel_size_angstrom < 5000 else ("µm", 1e4)
+
+
+def length_text(pixel_size_angstrom: float, pixels: float = 1) -> str:
+    """Write the length of so many pixels."""
+    unit, angstroms = _unit(pixel_size_angstrom)
+    return f"{pixels * pixel_size_angstrom / angstroms:.4g} {unit}"
 
 
 def resolution_text(figures: Mapping[str, Any], threshold: str) -> str:
@@ -26,7 +32,7 @@ def resolution_text(figures: Mapping[str, Any], threshold: str) -> str:
         return "never reached"
     if pixels <= 2:
         return "beyond Nyquist"
-    return f"at {length_text(float(f'{pixels * size:.3g}'))}" if size else f"at {pixels:.3g} px"
+    return f"at {length_text(size, pixels)}" if size else f"at {pixels:.3g} px"
 
 
 def score_text(figures: Mapping[str, Any]) -> str:
@@ -44,14 +50,13 @@ def score_text(figures: Mapping[str, Any]) -> str:
 def plot_correlation(axes: Any, figures: Mapping[str, Any]) -> None:
     """Plot the FRC or FSC with its thresholds."""
     size, curve = figures["pixel_size_angstrom"], figures["fourier_correlation"]
-    unit, step = ("cycles a pixel", 1) if not size else ("1/nm", size / 10)
-    if size and size >= 1000:
-        unit, step = "1/µm", size / 1e4
+    unit, angstroms = _unit(size) if size else ("pixel", 1)
+    step = (size or 1) / angstroms
     axes.plot([f / step for f in figures["cycles_per_pixel"]], curve, color=AFTER_COLOUR)
     for threshold in figures["resolution_pixels"]:
         axes.axhline(float(threshold), color=BEFORE_COLOUR, linewidth=0.8, linestyle="--")
         label = f" {threshold} {resolution_text(figures, threshold)}"
         axes.text(0, float(threshold), label, va="bottom", fontsize=9)
     axes.axhline(0, color="black", linewidth=0.5)
-    axes.set(xlabel=f"Frequency ({unit})", ylabel=figures["curve"], xlim=(0, 0.5 / step))
+    axes.set(xlabel=f"Frequency (1/{unit})", ylabel=figures["curve"], xlim=(0, 0.5 / step))
     axes.set_ylim(min(0, *curve) - 0.03, 1.03)

@@ -199,8 +199,8 @@ def test_integers_are_rounded_and_clipped(dtype, value):
 
 
 def test_pieces_in_any_order_give_the_planes(tmp_path):
-    planes = [plane[:, :].copy() for plane in planes_in_order(tiles(STACK), STACK.shape, tmp_path)]
-    assert np.array_equal(planes, STACK)
+    planes = planes_in_order(tiles(STACK), STACK.shape, tmp_path / "a.tif")
+    assert np.array_equal([plane[:, :].copy() for plane in planes], STACK)
     assert not list(tmp_path.iterdir())
 
 

@@ -60,7 +60,7 @@ def test_import_gives_a_set_for_each_kind_and_pixel_size(project, sem):
     stack = sem.stacks.getFirstItem()
     assert (stack.getTsId(), stack.getDim()) == ("block", (64, 48, 8))
     assert np.array_equal(mrcfile.read(stack.getFileName()), CLEAN)
-    assert "micrographs_2: 2 at 50 Å a pixel." in sem.summary()
+    assert "micrographs_2: 2 at 5 nm a pixel." in sem.summary()
 
 
 def test_import_names_a_folder_without_images(project, tmp_path):

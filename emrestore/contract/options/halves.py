@@ -50,7 +50,10 @@ class MovieOptions(Options):
         label="Rotation and flip of the sums",
     )
     align: bool = option(
-        True, "Align the frames before summing them.", advanced=True, label="Align frames"
+        True,
+        "Whether the frames are aligned before they are summed.",
+        advanced=True,
+        label="Align frames",
     )
     alignment_band: float = option(
         0.125,
@@ -81,7 +84,7 @@ class DoseOptions(Options):
     """How a tilt series of movies is weighted by its dose."""
 
     dose_weighting: bool = option(
-        True, "Damp in each tilt the detail that the dose up to it has destroyed."
+        True, "Whether each tilt is weighted by its dose, which damps its damaged detail."
     )
     dose_per_tilt: Optional[float] = option(
         None, "Use this dose instead of the mdoc's.", within=(1e-3, 1e3), unit="e/Å²"

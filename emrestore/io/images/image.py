@@ -71,7 +71,7 @@ class Image:
         label: str,
     ) -> None:
         """Write boxes that cover `shape` as a file like each of this image's files."""
-        planes = planes_in_order(pieces, self.shape, paths[0].parent)
+        planes = planes_in_order(pieces, self.shape, paths[0])
         with contextlib.ExitStack() as stack:
             for file, path in zip(self.files, paths, strict=True):
                 own = itertools.islice(planes, file.shape[0])

@@ -29,9 +29,11 @@ class Mapped:
         self.nbytes = dtype.itemsize * math.prod(shape)
 
     @classmethod
-    def temporary(cls, dtype: np.dtype[Any], shape: Shape, folder: Path | None = None) -> "Mapped":
+    def temporary(cls, dtype: np.dtype[Any], shape: Shape, beside: Path | None = None) -> "Mapped":
         """Make an array of zeros whose file is removed with it."""
-        handle, name = tempfile.mkstemp(prefix=".emrestore-", suffix=".part", dir=folder)
+        # Under this name, writing `beside` again clears what a killed run has left.
+        prefix, folder = (f".{beside.name}.", beside.parent) if beside else ("emrestore-", None)
+        handle, name = tempfile.mkstemp(prefix=prefix, suffix=".part", dir=folder)
         mapped = cls(Path(name), dtype, shape)
         weakref.finalize(mapped, mapped.path.unlink, missing_ok=True)
         try:
@@ -89,7 +91,7 @@ def bands(height: int, width: int, pixels: int = _BAND_PIXELS) -> list[slice]:
 
 
 def planes_in_order(
-    pieces: Iterable[tuple[Box, NDArray[Any]]], shape: Shape, folder: Path
+    pieces: Iterable[tuple[Box, NDArray[Any]]], shape: Shape, beside: Path
 ) -> Iterator[Plane]:
     """Turn boxes that cover a `(z, y, x)` shape in any order into its planes, as they fill up."""
     waiting: dict[int, Mapped] = {}
@@ -102,7 +104,7 @@ def planes_in_order(
                 wanted += 1
             else:
                 if z not in waiting:
-                    waiting[z] = Mapped.temporary(part.dtype, shape[1:], folder)
+                    waiting[z] = Mapped.temporary(part.dtype, shape[1:], beside)
                 waiting[z][box[1:]] = part
                 filled[z] = filled.get(z, 0) + part.size
             while filled.get(wanted) == area:
