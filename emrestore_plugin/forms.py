@@ -28,7 +28,10 @@ def add_options(
     only: Collection[str] = (),
     condition: str | None = None,
 ) -> None:
-    """Add a field for each option of a group, or `only` for some, under the option's own name."""
+    """Add a field for each option of a group, or `only` for some, under the option's own name.
+
+    `leave_out` may also name choices that would mean nothing in this form.
+    """
     for field in dataclasses.fields(group):
         if field.name in leave_out or (only and field.name not in only):
             continue
@@ -42,7 +45,7 @@ def add_options(
             "expertLevel": LEVEL_ADVANCED if about["advanced"] else LEVEL_NORMAL,
         }
         if typing.get_origin(kind) is typing.Literal:
-            choices = list(typing.get_args(kind))
+            choices = [choice for choice in typing.get_args(kind) if choice not in leave_out]
             common.update(choices=choices, display=params.EnumParam.DISPLAY_HLIST)
             form.addParam(
                 field.name, params.EnumParam, default=choices.index(field.default), **common

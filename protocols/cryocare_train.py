@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,22 +9,20 @@ from typing import Any
 from pyworkflow.protocol import params
 
 from emrestore.contract.errors import UserError
-from emrestore.contract.jobs import Record, read_record
 from emrestore.contract.options.training import CheckOptions, TrainingOptions
 from emrestore.contract.pairing import PairPaths
 from emrestore.contract.plots import snr_text
 from emrestore_plugin.conversion import link_halves, path_of
-from emrestore_plugin.engine import run_engine
 from emrestore_plugin.forms import add_options, read_options
 from emrestore_plugin.objects import EmrestoreModel
 from emrestore_plugin.protocols.base import Offer, Work
 from emrestore_plugin.protocols.halves_input import ProtEmrestoreHalvesBase
+from emrestore_plugin.protocols.training_base import MODEL, TrainsModel, choose_for_training
 
-_MODEL = "(model)"  # The one real item. No tsId has brackets.
 _ROLES = ("even", "odd", "mask")
 
 
-class ProtEmrestoreCryocareTrain(ProtEmrestoreHalvesBase):
+class ProtEmrestoreCryocareTrain(TrainsModel, ProtEmrestoreHalvesBase):
     """Trains a denoiser on even and odd half tomograms. It needs no ground truth and no tuning.
 
     A few typical tomograms are enough for a whole data set. A stopped run goes on from its
@@ -33,9 +30,7 @@ class ProtEmrestoreCryocareTrain(ProtEmrestoreHalvesBase):
     """
 
     _label = "cryoCARE train"
-    _possibleOutputs = {"model": EmrestoreModel}
     _references = ["Buchholz2019"]
-    output_name = "model"
 
     def _defineParams(self, form: Any) -> None:
         self._define_halves_params(form)
@@ -56,15 +51,8 @@ class ProtEmrestoreCryocareTrain(ProtEmrestoreHalvesBase):
             help="Training looks only where a mask is above zero. Masks are matched by tsId, and "
             "tomograms without one are left out.",
         )
-        form.addParam(
-            "start_model",
-            params.PointerParam,
-            pointerClass="EmrestoreModel",
-            allowsNull=True,
-            label="Fine-tune (optional)",
-            help="Start from this model instead of from scratch.",
-        )
-        add_options(form, TrainingOptions)
+        self._define_start_model(form)
+        add_options(form, TrainingOptions, leave_out=["paper"])
         add_options(form, CheckOptions, leave_out=["voxel_size_angstrom"])
         self._define_compute_params(form)
 
@@ -74,21 +62,15 @@ class ProtEmrestoreCryocareTrain(ProtEmrestoreHalvesBase):
         return {**values, **self._check_settings(start), "model": start and start.getFileName()}
 
     def _offer(self) -> Offer:
-        pairs, wanted = self._offer_pairs(), self.first_tomograms.get()
-        if wanted is not None and wanted < 1:
-            raise UserError('"Train on the first" must be at least 1, or empty.')
+        pairs = self._offer_pairs()
         if self.masks.get() is not None:
             pairs = self._with_masks(pairs)
-        chosen = dict([item for item in pairs.work.items() if not item[1].problem][:wanted])
-        if pairs.is_open and len(chosen) != wanted:
+        chosen, bad = choose_for_training(pairs, self.first_tomograms.get())
+        if bad.is_open:
             return Offer(is_open=True)
-        # Pairs that are known to be bad stop a launch, unless enough others are there.
-        bad = {i: work for i, work in pairs.work.items() if work.problem and len(chosen) != wanted}
-        files = [path for work in chosen.values() for path in work.files]
-        if self.start_model.get() is not None:
-            files.append(Path(self.start_model.get().getFileName()))
+        files = [path for work in chosen.values() for path in work.files] + self._start_files()
         problem = "" if chosen else "No tomogram has two halves, and a mask if masks are given."
-        return Offer({**bad, _MODEL: Work(files, detail=chosen, problem=problem)})
+        return Offer({**bad.work, MODEL: Work(files, detail=chosen, problem=problem)})
 
     def _with_masks(self, pairs: Offer) -> Offer:
         masks, work = self._read("masks"), {}
@@ -122,31 +104,12 @@ class ProtEmrestoreCryocareTrain(ProtEmrestoreHalvesBase):
         extra = Path(self._getExtraPath())
         links = [link_halves(work.detail, extra / "halves") for work in chosen.values()]
         files = {role: [getattr(p, role) for p in links if getattr(p, role)] for role in _ROLES}
-        outcome = run_engine(
-            self, "train", "train", output=extra, overwrite=True, **files, **self._settings()
-        )
-        figures = outcome.model.figures if outcome.model else {}
-        return EmrestoreModel.from_figures(str(extra / "model.safetensors"), figures)
-
-    def curve(self) -> list[list[Any]]:
-        """Give the loss curve so far."""
-        log = Path(self._getExtraPath("progress.jsonl"))
-        # What follows the last line end is still being written.
-        lines = log.read_text().split("\n")[:-1] if log.exists() else []
-        return [list(json.loads(line).values()) for line in lines]
-
-    def figures(self) -> dict[str, Any]:
-        """Give the figures of the trained model, or none while there is no model."""
-        path = Path(self._getExtraPath("model.training.json"))
-        record = read_record(path) if path.exists() else Record("")
-        # A record whose curve is not the log's belongs to a model that is being replaced.
-        is_current = record.figures.get("curve") == self.curve()
-        return {**record.figures, "version": record.version} if is_current else {}
+        return self._train_on(**files)
 
     def _summary(self) -> list[str]:
-        figures, curve = self.figures(), self.curve()
+        figures = self.figures()
         if not figures:
-            lines = [f"Step {curve[-1][0]}, loss {curve[-1][1]:.4f}." if curve else "No model yet."]
+            lines = [self._progress_line()]
         else:
             lines = [
                 f"Trained on {figures['tomograms']} tomogram(s): {figures['steps']} steps in "

@@ -7,7 +7,6 @@ from typing import Any
 from pyworkflow.protocol import params
 from tomo.objects import SetOfTomograms
 
-from emrestore.contract.checks import check_voxel_sizes
 from emrestore.contract.errors import UserError
 from emrestore.contract.options.training import CheckOptions
 from emrestore.contract.pairing import PairPaths
@@ -59,10 +58,10 @@ class ProtEmrestoreHalvesBase(ProtEmrestoreBase):
     def _check_settings(self, model: Any) -> dict[str, Any]:
         """Give the engine's check options. Scipion's sampling rate overrules the files' headers."""
         values = read_options(self, CheckOptions)
-        size = values["voxel_size_angstrom"] = self._main_set.getSamplingRate()
-        sizes = {"The input": size, "the model": model and model.voxel_size_angstrom}
-        check_voxel_sizes(sizes, CheckOptions.from_mapping(values))
-        return values
+        values["voxel_size_angstrom"] = self._main_set.getSamplingRate()
+        if model is not None:
+            model.check_suits(CheckOptions.from_mapping(values), "halves")
+        return {**values, "kind": "volume"}
 
     def _new_set(self, name: str) -> Any:
         tomograms = SetOfTomograms.create(self._getPath(), prefix=name)

@@ -98,4 +98,8 @@ class ProtEmrestoreImportModel(ProtEmrestoreBase):
         return [str(self.model)] if self.hasAttribute("model") else self._failure_summary()
 
     def _methods(self) -> list[str]:
-        return ["A trained cryoCARE denoiser [Buchholz2019] was imported into emrestore."]
+        if not self.hasAttribute("model"):
+            return []
+        return [
+            f"A trained {self.model.method_name} denoiser [{self.model.reference}] was imported."
+        ]

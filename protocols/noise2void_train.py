@@ -1,7 +1,50 @@
-"""Not built yet."""
+"""Noise2Void training."""
 
-from emrestore_plugin.protocols.base import ProtEmrestoreBase
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from pyworkflow.protocol import params
+
+from emrestore.contract.options.training import MaskingOptions
+from emrestore_plugin.forms import add_options, read_options
+from emrestore_plugin.protocols.base import Offer
+from emrestore_plugin.protocols.training_base import Example, TrainsOnImages
 
 
-class ProtEmrestoreNoise2voidTrain(ProtEmrestoreBase):
-    """Not built yet."""
+class ProtEmrestoreNoise2voidTrain(TrainsOnImages):
+    """Trains a denoiser on single noisy images or volumes, with no pairs and no ground truth.
+
+    It measures the noise and shapes its blind spot to cover it. Where there are two halves or a
+    slow scan, cryoCARE and CARE do better.
+    """
+
+    _label = "Noise2Void train"
+    _references = ["Krull2019"]
+
+    def _defineParams(self, form: Any) -> None:
+        form.addSection("Input")
+        self._define_images(form)
+        form.addParam(
+            "in_3d",
+            params.BooleanParam,
+            default=True,
+            label="Take stacks as volumes?",
+            help="Yes trains in 3D on tomograms and stacks. Say no if their slices are thick or "
+            "not aligned. Micrographs and tilt series are always taken image by image.",
+        )
+        self._define_training(form, leave_out=["trust_halves"])
+        add_options(form, MaskingOptions)
+        self._define_compute_params(form)
+
+    def _settings(self) -> dict[str, Any]:
+        values = read_options(self, MaskingOptions)
+        MaskingOptions.from_mapping(values)
+        kind = "volume" if self.in_3d.get() and self._kind() == "volume" else "images"
+        return {**super()._settings(), **values, "method": "noise2void", "kind": kind}
+
+    def _examples(self) -> Offer:
+        offer = self._offer_images()
+        work = {n: replace(w, detail=Example({"input": w.files})) for n, w in offer.work.items()}
+        return Offer(work, offer.is_open)

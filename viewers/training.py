@@ -7,17 +7,17 @@ from typing import Any
 from pyworkflow.gui.plotter import Plotter
 from pyworkflow.viewer import DESKTOP_TKINTER, Viewer
 
-from emrestore.contract.plots import plot_curve, plot_shells, snr_text
-from emrestore_plugin.protocols import ProtEmrestoreCryocareTrain
+from emrestore.contract.plots import noise_text, plot_correlation, plot_curve, plot_shells, snr_text
+from emrestore_plugin.protocols.training_base import TrainsModel
 
 _REFRESH_MS = 3000
 
 
 class EmrestoreTrainingViewer(Viewer):
-    """Shows the loss curve, which follows a running training, and the model's SNR per shell."""
+    """Shows the loss curve, which follows a running training, and the SNR or the noise."""
 
     _name = "emrestore training"
-    _targets = [ProtEmrestoreCryocareTrain]
+    _targets = [TrainsModel]
     _environments = [DESKTOP_TKINTER]
 
     def _visualize(self, protocol: Any, **_kwargs: Any) -> list[Any]:
@@ -47,8 +47,11 @@ class TrainingPlot(Plotter):
         for panel in self.panels:
             panel.clear()
         plot_curve(self.panels[0], curve)
-        plot_shells(self.panels[1], figures)
+        plot, text = (
+            (plot_correlation, noise_text) if figures.get("noise") else (plot_shells, snr_text)
+        )
+        plot(self.panels[1], figures)
         self.figure.suptitle(
-            snr_text(figures) if figures else "Training has not ended", fontsize=11
+            text(figures) if figures else "Training has not ended", fontsize=11, wrap=True
         )
         self.figure.canvas.draw_idle()

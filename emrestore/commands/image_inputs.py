@@ -1,6 +1,5 @@
 """Opening the files of `denoise` and `train` as scenes, with the checks that need only headers."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,9 +13,8 @@ from emrestore.contract.errors import Problems, UserError
 from emrestore.contract.options.denoising import TrainOptions
 from emrestore.contract.options.training import MaskingOptions
 from emrestore.contract.pairing import pair_halves
+from emrestore.contract.targets import find_owners
 from emrestore.io.images import Image
-
-_REPEAT_NUMBER = re.compile(r"[-_. ]*(rep(eat)?|scan)?[-_. ]*\d+$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -99,15 +97,10 @@ def _open_halves(options: TrainOptions) -> list[Input]:
 
 def _targets(images: Sequence[Image], options: TrainOptions) -> list[list[Image]]:
     """Give each input its slow scans. Repeats differ in a number at the end of their names."""
-    targets, names = (
-        open_inputs(options.target, "--target", options, "images"),
-        [i.name for i in images],
-    )
-    exact = image_names.find_partners([target.name for target in targets], names)
-    repeated = image_names.find_partners([_REPEAT_NUMBER.sub("", t.name) for t in targets], names)
+    targets = open_inputs(options.target, "--target", options, "images")
+    owners = find_owners([target.name for target in targets], [image.name for image in images])
     problems, found = Problems(), list[list[Image]]([] for _ in images)
-    for target, *choices in zip(targets, exact, repeated, strict=True):
-        index = 0 if len(images) == 1 else next((i for i in choices if i is not None), None)
+    for target, index in zip(targets, owners, strict=True):
         with problems.gather():
             if index is None:
                 raise UserError(image_names.no_partner(target.name, ("--target", "--input")))

@@ -15,6 +15,7 @@ from emrestore.contract.checks import check_voxel_sizes, sizes_agree
 from emrestore.contract.errors import UserError
 from emrestore.contract.options.base import DeviceOptions, Options, PredictionOptions
 from emrestore.contract.options.training import CheckOptions, MaskingOptions, TrainingOptions
+from emrestore.contract.plots import noise_text
 from emrestore.contract.volumes import Box, box_shape
 from emrestore.learning import matching
 from emrestore.learning.devices import choose_device, describe_device
@@ -77,8 +78,9 @@ def train_on_scenes(
     if pairing == "alone":
         stored = model.info.options | asdict(options.only(MaskingOptions))
         model = Model(model.network, replace(model.info, options=stored))
-    log.info("Trained %d steps in %.0f s.", trainer.step, trainer.seconds)
-    return model, training_figures(model, trainer) | {"images": count, "notes": notes}
+    figures = training_figures(model, trainer) | {"images": count, "notes": notes}
+    log.info("Trained %d steps in %.0f s. %s", trainer.step, trainer.seconds, noise_text(figures))
+    return model, figures
 
 
 def _training_axes(scenes: Sequence[Scene], pairing: Pairing, start: Model | None) -> int:

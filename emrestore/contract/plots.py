@@ -26,6 +26,22 @@ def snr_text(figures: Mapping[str, Any]) -> str:
     return f"SNR {before} before, {after} after (gain {gain})"
 
 
+def noise_text(figures: Mapping[str, Any]) -> str:
+    """Say what a model for images found of the noise, and how it was trained."""
+    noise = figures["noise"]
+    lags = ", ".join(f"{one[0]:.2f} along {axis}" for axis, one in noise["correlation"].items())
+    return f"Noise of {noise['sd']:.3g} grey levels, correlated {lags}. Trained by {noise['training']}."
+
+
+def plot_correlation(axes: Any, figures: Mapping[str, Any]) -> None:
+    """Plot the training images' noise correlation along each axis."""
+    axes.set_title("Correlation of the noise")
+    for axis, lags in figures["noise"]["correlation"].items():
+        axes.plot([1, *lags], ".-", label=f"along {axis}")
+    axes.set(xlabel="Distance (pixels)", ylabel="Correlation")
+    axes.legend(frameon=False)
+
+
 def contrast_limits(image: Any) -> tuple[float, float]:
     """Span most of an image's values, leaving out those of its padding."""
     varying = image[:, 1:][image[:, 1:] != image[:, :-1]]

@@ -5,7 +5,19 @@ from __future__ import annotations
 from typing import Any, Mapping
 
 from pwem.objects import EMFile
-from pyworkflow.object import Float, String
+from pyworkflow.object import Float, Integer, String
+
+from emrestore.contract.checks import check_voxel_sizes
+from emrestore.contract.errors import UserError
+from emrestore.contract.options.training import CheckOptions
+
+_METHODS = {
+    "cryocare": ("cryoCARE", "Buchholz2019"),
+    "cryocare-pairs": ("cryoCARE on image pairs", "Buchholz2019"),
+    "cryocare-tilts": ("cryoCARE on neighbouring tilts", "Buchholz2019"),
+    "care": ("CARE", "Buchholz2021"),
+    "noise2void": ("Noise2Void", "Krull2019"),
+}
 
 
 class EmrestoreModel(EMFile):
@@ -15,6 +27,7 @@ class EmrestoreModel(EMFile):
         super().__init__(filename, **kwargs)
         self._method = String()
         self._preset = String()
+        self._axes = Integer()
         self._voxel_size_angstrom = Float()
         self._snr_gain_db = Float()
 
@@ -23,6 +36,7 @@ class EmrestoreModel(EMFile):
         """Describe a model file by the figures of the engine's record."""
         model = cls(filename)
         model._method.set(figures["method"])
+        model._axes.set(figures["architecture"].get("axes", 3))
         model._preset.set(figures["options"].get("preset"))
         model._voxel_size_angstrom.set(figures["voxel_size_angstrom"])
         model._snr_gain_db.set(figures["snr"]["gain"]["db"] if figures["snr"] else None)
@@ -34,12 +48,35 @@ class EmrestoreModel(EMFile):
         size: float | None = self._voxel_size_angstrom.get()
         return size
 
+    @property
+    def method_name(self) -> str:
+        """What the method that trained it is called."""
+        return _METHODS[self._method.get("cryocare")][0]
+
+    @property
+    def reference(self) -> str:
+        """The key of that method's paper."""
+        return _METHODS[self._method.get("cryocare")][1]
+
+    def check_suits(self, checks: CheckOptions, kind: str) -> None:
+        """Refuse an input, of the engine's `kind` or "halves", that the model is not for."""
+        for_halves = self._method.get("cryocare") == "cryocare"
+        if for_halves and kind != "halves":
+            raise UserError('This model is for half tomograms. Use it in "cryoCARE predict".')
+        if kind == "halves" and not for_halves:
+            raise UserError(f'This is a {self.method_name} model. Use it in "denoise images".')
+        if self._axes.get() == 3 and kind not in ("halves", "volume"):
+            raise UserError("This model was trained in 3D, so it needs tomograms or stacks.")
+        sizes = {"The input": checks.voxel_size_angstrom, "the model": self.voxel_size_angstrom}
+        check_voxel_sizes(sizes, checks)
+
     def __str__(self) -> str:
         preset, size, gain = self._preset.get(), self.voxel_size_angstrom, self._snr_gain_db.get()
+        quality = "quality not measured" if gain is None else f"SNR {gain:+.1f} dB"
         parts = [
-            {"cryocare": "cryoCARE"}.get(self._method.get(), str(self._method.get())),
+            self.method_name,
             f"{preset} preset" if preset else "imported",
             f"{size:.2f} Å/px" if size else "unknown voxel size",
-            "quality not measured" if gain is None else f"SNR {gain:+.1f} dB",
+            quality if self._method.get() == "cryocare" else f"{self._axes.get()}D",
         ]
         return f"Restoration model ({', '.join(parts)})"

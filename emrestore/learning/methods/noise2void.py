@@ -107,7 +107,9 @@ class Recorrupting(ImageMethod):
     FIRST_SHARE, LAST_SHARE = 0.6, 0.15
 
     def __init__(self, setup: Setup) -> None:
-        super().__init__(setup, None, "a model of white Gaussian noise, which needs no blind spot")
+        super().__init__(
+            setup, None, "recorruption, since white Gaussian noise needs no blind spot"
+        )
 
     def _prepare(self, patches: Tensor, generator: torch.Generator) -> Tensor:
         images, weights = patches.split(1, dim=1)
