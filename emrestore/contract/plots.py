@@ -30,7 +30,8 @@ def noise_text(figures: Mapping[str, Any]) -> str:
     """Say what a model for images found of the noise, and how it was trained."""
     noise = figures["noise"]
     lags = ", ".join(f"{one[0]:.2f} along {axis}" for axis, one in noise["correlation"].items())
-    return f"Noise of {noise['sd']:.3g} grey levels, correlated {lags}. Trained by {noise['training']}."
+    found = f"Noise of {noise['sd']:.3g} grey levels, correlated {lags}."
+    return f"{found} Trained by {noise['training']}."
 
 
 def plot_correlation(axes: Any, figures: Mapping[str, Any]) -> None:

@@ -20,12 +20,12 @@ _WINDOW_SIDES = {2: (320, 320), 3: (96, 160, 160)}
 _SAMPLED_IMAGES, _BLOCK = 12, 16
 # Sparse counts have long runs of zeros too, but not side by side.
 _PADDING_WIDTH = 4
-# Texture alone moves the measured grain by less than this.
-_SAME_GRAIN = 1.07
+# Chance moves the measured grain either way, and texture raises it.
+_SAME_GRAIN = 0.93, 1.12
 
 
 class Look(NamedTuple):
-    """An image's grey scale. `grain` follows the noise's strength, and hardly the specimen."""
+    """An image's grey scale. All but `std` are of its flatter parts, where `grain` is the noise."""
 
     level: float
     std: float
@@ -36,7 +36,7 @@ class Look(NamedTuple):
     def unit(self, typical: Mapping[str, float]) -> float:
         """Give the divisor that leaves this image as noisy as a model's typical one."""
         ratio = self.grain / typical["grain"]
-        return typical["std"] * (1 if 1 / _SAME_GRAIN < ratio < _SAME_GRAIN else ratio)
+        return typical["std"] * (1 if _SAME_GRAIN[0] < ratio < _SAME_GRAIN[1] else ratio)
 
 
 @dataclass(frozen=True)
@@ -101,10 +101,13 @@ class Plane:
         parts = list(itertools.islice((part for part in found if part.size), _SAMPLED_IMAGES))
         if not parts:
             return None
-        means, variances, *powers = np.concatenate(parts, axis=1)
-        both, along_y, along_x = np.median(powers, axis=1).tolist()
+        means, variances, textures, *powers = np.concatenate(parts, axis=1)
+        flat = textures <= np.quantile(textures, min(1, max(0.4, 48 / len(textures))))
+        level, both, along_y, along_x = np.median(
+            np.array([means, *powers])[:, flat], axis=1
+        ).tolist()
         std = float(np.sqrt(means.var() + variances.mean()))
-        return Look(float(np.median(means)), std, both**0.5, (along_y / both, along_x / both))
+        return Look(level, std, both**0.5, (along_y / both, along_x / both))
 
 
 def planes_of(stack: Volume, name: str, axes: int) -> list[Plane]:
@@ -141,13 +144,14 @@ def blocks_of(image: NDArray[Any], side: int) -> NDArray[Any]:
 
 
 def _block_figures(image: Array) -> NDArray[np.float64]:
-    """Give the mean, the variance and three powers of detail, of each block that has noise."""
+    """Give the mean, variance, texture and three powers of detail of each block that has noise."""
     if image.ndim < 2 or min(image.shape) < 6:
-        return np.empty((5, 0))
+        return np.empty((6, 0))
     values = image.astype(np.float64)
     details = [finest_detail(values, axes) for axes in ((0, 1), (0,), (1,))]
     rows, columns = details[0].shape
     values, *details = (blocks_of(a[:rows, :columns], _BLOCK) for a in (values, *details))
     powers = [np.square(detail).mean((1, 2)) for detail in details]
-    figures = np.stack([values.mean((1, 2)), values.var((1, 2)), *powers])
+    textures = values.mean(1).var(1) + values.mean(2).var(1)
+    figures = np.stack([values.mean((1, 2)), values.var((1, 2)), textures, *powers])
     return figures[:, (figures[1] > 0) & (powers[0] > 0)]

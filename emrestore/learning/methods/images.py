@@ -20,14 +20,14 @@ from emrestore.learning.windows import Sample, WindowPatches
 
 _PATCH_STREAM, _STEP_STREAM, _VALIDATION_STREAM = range(3)
 _ARCHITECTURES = {
-    2: {"name": "pyramid", "axes": 2, "channels": 32, "coarse_channels": 64, "depth": 3},
+    2: {"name": "pyramid", "axes": 2, "channels": 48, "coarse_channels": 64, "depth": 3},
     3: {"name": "pyramid", "axes": 3, "channels": 16, "coarse_channels": 32, "depth": 2},
 }
-#: The side of a patch and the patches in a batch, by the number of axes and the device.
-_SIZES = {(2, "cpu"): (64, 6), (3, "cpu"): (32, 2), (2, "cuda"): (128, 16), (3, "cuda"): (48, 8)}
+#: The side of a patch and the most patches in a batch, by the number of axes and the device.
+_SIZES = {(2, "cpu"): (96, 4), (3, "cpu"): (32, 2), (2, "cuda"): (128, 16), (3, "cuda"): (48, 8)}
 _POOL_PIXELS, _VALIDATION_PIXELS = 2**21, 2**18
 _ENOUGH_STEPS, _STEPS_PER_EPOCH = 4000, 400
-RATE = 0.01
+_RATE = 0.005
 
 
 class Paper(NamedTuple):
@@ -95,7 +95,7 @@ class ImageMethod:
         self._patches = WindowPatches(training, self._side, network.stride)
         self._patch_pixels = math.prod(self._patches.shape)
         self._default_patches = self.visits * self._patches.pixels / self._patch_pixels
-        if not paper and setup.device.type == "cuda":
+        if not paper:
             # A large batch would get through little data in too few steps to converge.
             batch = max(2, min(batch, int(self._default_patches / _ENOUGH_STEPS)))
         self._batch = options.batch or batch
@@ -130,7 +130,7 @@ class ImageMethod:
         """Give the recipe's optimisers."""
         if self._paper:
             return keras_adam(self.network)
-        return muon_and_adam(self.network, RATE * (0.3 if self.setup.start else 1))
+        return muon_and_adam(self.network, _RATE * (0.3 if self.setup.start else 1))
 
     def rate(self, fraction: float, curve: Sequence[Point]) -> float:
         """Scale the learning rate."""

@@ -62,8 +62,7 @@ class Posterior(ImageMethod):
     """
 
     name, visits = "noise2void", 150
-    SPACING = 4
-    FIRST_TAUGHT = 0.4
+    _FIRST_TAUGHT = 0.4
     # No noise is this many standard deviations large, so a small, stark particle survives.
     _MOST_NOISE = 6.0
 
@@ -71,7 +70,7 @@ class Posterior(ImageMethod):
         super().__init__(setup, None, f"Noise2Void with a noise model, hiding {spot}")
         self._spot = spot
         narrow = sum(reach is not None for reach in spot.reach)
-        self._spacing = {1: 6, 2: self.SPACING, 3: 3}[narrow]
+        self._spacing = {1: 6, 2: 4, 3: 3}[narrow]
 
     def _prepare(self, patches: Tensor, generator: torch.Generator) -> Tensor:
         images, weights = patches.split(1, dim=1)
@@ -89,7 +88,7 @@ class Posterior(ImageMethod):
         if fraction is not None:
             # The likelihood alone would neglect edges, where the spread is large.
             errors = errors * (doubt.detach() / 2).exp()
-        if fraction is None or fraction >= self.FIRST_TAUGHT:
+        if fraction is None or fraction >= self._FIRST_TAUGHT:
             most = self._MOST_NOISE * noise.sqrt()
             removed = (residual * (-doubt).exp().clamp(max=1)).clamp(-most, most)
             errors = errors + (self.network(images) - (images - removed).detach()).square() / noise
@@ -104,7 +103,7 @@ class Recorrupting(ImageMethod):
     """
 
     name = "noise2void"
-    FIRST_SHARE, LAST_SHARE = 0.6, 0.15
+    _FIRST_SHARE, _LAST_SHARE = 0.7, 0.1
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(
@@ -120,7 +119,7 @@ class Recorrupting(ImageMethod):
     def _error(self, samples: Tensor, fraction: float | None) -> Tensor:
         images, noise, weights = samples.split(1, dim=1)
         done = 1 if fraction is None else fraction
-        share = self.FIRST_SHARE + (self.LAST_SHARE - self.FIRST_SHARE) * done
+        share = self._FIRST_SHARE + (self._LAST_SHARE - self._FIRST_SHARE) * done
         errors = recorrupted_error(self.network, images, noise, share)
         return torch.mean(errors * weights) / self.setup.noise.model.sd**2
 
