@@ -83,14 +83,17 @@ class ProtEmrestoreImportSem(ProtEmrestoreBase):
             )
         except UserError as error:
             raise UserError(in_form_words(self, str(error))) from error
+        stale = {name for name, _ in self.iterOutputAttributes()}
+        for name in stale:
+            getattr(self, name).close()
         groups: dict[str, list[Record]] = {}
         for record in done.items:
             groups.setdefault(_set_name(record, groups), []).append(record)
-        for name, earlier in list(self.iterOutputAttributes()):
-            earlier.close()
-            if name not in groups:
-                self.deleteOutput(earlier)
-        self._defineOutputs(**{name: self._set_of(name, group) for name, group in groups.items()})
+        sets = {name: self._set_of(name, group) for name, group in groups.items()}
+        # After Continue, a set that is no longer needed stays in the project, so it is emptied.
+        for name in stale.difference(sets):
+            sets[name] = self._set_of(name, [])
+        self._defineOutputs(**sets)
 
     def _set_of(self, name: str, records: list[Record]) -> Any:
         is_stack = name.startswith("stacks")
@@ -99,7 +102,7 @@ class ProtEmrestoreImportSem(ProtEmrestoreBase):
         )
         # Scipion takes an acquisition without a magnification for none, and cannot copy that.
         output.setAcquisition((TomoAcquisition if is_stack else Acquisition)(magnification=1.0))
-        output.setSamplingRate(records[0].figures["pixel_size_angstrom"])
+        output.setSamplingRate(records[0].figures["pixel_size_angstrom"] if records else 1.0)
         for record in records:
             item = (Tomogram if is_stack else Micrograph)()
             item.setLocation(os.path.relpath(record.outputs["result"]))
@@ -117,6 +120,7 @@ class ProtEmrestoreImportSem(ProtEmrestoreBase):
         return [
             f"{name}: {output.getSize()} at {length_text(output.getSamplingRate())} a pixel."
             for name, output in self.iterOutputAttributes()
+            if output.getSize()
         ]
 
     def _methods(self) -> list[str]:

@@ -12,7 +12,7 @@ from emrestore.bindings.mrc.writing import Layout
 from emrestore.commands.batch import Item, fingerprint, identities
 from emrestore.commands.image_files import open_inputs
 from emrestore.contract.errors import Problems
-from emrestore.contract.image_names import FROM_THE_TOP, bar_label, safe_name
+from emrestore.contract.image_names import EIGHT_BITS, FROM_THE_TOP, bar_label, safe_name
 from emrestore.contract.jobs import Outcome
 from emrestore.contract.options.images import ConvertOptions, ImageOptions
 from emrestore.io.images import Image
@@ -43,7 +43,9 @@ def run(options: ConvertOptions, outcome: Outcome) -> None:
 
 def _convert(image: Image, path: Path) -> dict[str, Any]:
     labels = [FROM_THE_TOP] * image.files[0].starts_at_top + [f"emrestore {__version__}: imported"]
-    labels += [bar_label(image.bar_rows)] * bool(image.bar_rows)
+    labels += [bar_label(image.bar_rows)] * bool(image.bar_rows) + [EIGHT_BITS] * image.files[
+        0
+    ].has_8_bits
     shape = (image.shape[0], *image.files[0].shape[1:])
     dtype = np.dtype(_TYPES.get(image.dtype.name, "float32"))
     layout = Layout.new(

@@ -11,10 +11,12 @@ from numpy.typing import NDArray
 
 from emrestore import __version__
 from emrestore.bindings.mrc.writing import Layout
+from emrestore.commands import splitting
 from emrestore.commands.batch import Item, fingerprint, identities
 from emrestore.commands.movie_corrections import Corrections, camera_key
 from emrestore.commands.movie_inputs import Source, View, find_sources
 from emrestore.commands.progress import Meter, log
+from emrestore.commands.series import sort_out
 from emrestore.contract.errors import Problems, UserError
 from emrestore.contract.jobs import Outcome
 from emrestore.contract.options.halves import DoseOptions, HalvesOptions, MovieOptions
@@ -31,7 +33,11 @@ _SUMS = {"full": "all frames", "even": "even frames", "odd": "odd frames"}
 
 def run(options: HalvesOptions, outcome: Outcome) -> None:
     """Make the halves of each input."""
-    _run_movies(list(options.input), options, outcome)
+    series, rest = sort_out(options.input, options.kind)
+    if rest:
+        _run_movies(rest, options, outcome)
+    if series:
+        splitting.run(series, options, outcome)
 
 
 def _run_movies(inputs: list[Path], options: HalvesOptions, outcome: Outcome) -> None:

@@ -93,7 +93,7 @@ def _score(
 ) -> dict[str, Any]:
     names = str(image.path), str(reference.path)
     pair = Comparison(image, reference, _common_shape(image, reference), names)
-    data_range = options.data_range or (255.0 if reference.dtype.itemsize == 1 else None)
+    data_range = options.data_range or (255.0 if reference.files[0].has_8_bits else None)
     figures = score(pair, image.kind == "volume", data_range, options.match_intensity)
     sizes = [size for side in (reference, image) if (size := side.pixel_size_angstrom)]
     if sizes and not np.isclose(sizes[0], sizes[-1], rtol=0.01):

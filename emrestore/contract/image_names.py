@@ -20,6 +20,8 @@ IMAGE_ENDING = re.compile(rf"\.({_MRC}|{_TIFF}|png)$", re.IGNORECASE)
 MOVIE_ENDING = re.compile(rf"\.({_MRC}|{_TIFF}|eer)$", re.IGNORECASE)
 #: The label of an MRC file whose rows are in a TIFF file's order.
 FROM_THE_TOP = "Rows run from the top, as in the imported image"
+#: The label of an MRC file that holds an 8-bit image in 16 bits.
+EIGHT_BITS = "The imported image had 8 bits"
 _BAR_LABEL = re.compile(r"Data bar: the last (\d+) rows")
 _OUR_FIGURES = (".report.png", ".score.png")
 

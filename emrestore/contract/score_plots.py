@@ -22,7 +22,8 @@ def _unit(pixel_size_angstrom: float) -> tuple[str, float]:
 def length_text(pixel_size_angstrom: float, pixels: float = 1) -> str:
     """Write the length of so many pixels."""
     unit, angstroms = _unit(pixel_size_angstrom)
-    return f"{pixels * pixel_size_angstrom / angstroms:.4g} {unit}"
+    length = float(f"{pixels * pixel_size_angstrom / angstroms:.{4 if pixels == 1 else 3}g}")
+    return f"{length:g} {unit}"
 
 
 def resolution_text(figures: Mapping[str, Any], threshold: str) -> str:

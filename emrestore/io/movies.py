@@ -136,7 +136,10 @@ class Movie:
 def _count_events(pages: list[Any]) -> NDArray[Any]:
     counts = np.zeros(pages[0].shape, np.min_scalar_type(len(pages)))
     for page in pages:
-        counts += page.asarray(maxworkers=1).view(np.uint8)
+        # Adding strip by strip spares a copy of each of the many frames.
+        for events, (_, _, top, _, _), _ in page.segments(maxworkers=1):
+            if events is not None:
+                counts[top : top + events.shape[1]] += events[0, :, :, 0].view(np.uint8)
     return counts
 
 

@@ -273,3 +273,11 @@ def test_simulated_movies_give_back_their_drift(tmp_path):
     assert [view["angle_deg"] for view in figures["views"]] == [-60, -30, 0, 30, 60]
     for view in figures["views"]:
         assert np.abs(np.subtract(view["drift_yx_pixels"], truth[view["order"] - 1])).max() < 0.2
+
+
+def test_movies_and_tilt_series_may_come_together(tmp_path):
+    stack = write(tmp_path / "TS.mrc", movie(100 * specimen(), 5)[0])
+    np.savetxt(tmp_path / "TS.rawtlt", np.linspace(-6, 6, 5))
+    inputs = [stack, write(tmp_path / "a.mrc", FRAMES)]
+    summed, split = emrestore.halves(inputs, tmp_path / "out", split="tilts").items
+    assert (summed.figures["views"][0]["frames"], split.figures["halves"]) == (6, "tilts")

@@ -42,7 +42,7 @@ def sem(shared_project, tmp_path_factory):
 @pytest.fixture(scope="module")
 def scored(shared_project, sem):
     sets = {"images": (sem, "micrographs"), "reference": (sem, "micrographs_2")}
-    return launch(shared_project, protocols.ProtEmrestoreScore, data_range=255, **sets)
+    return launch(shared_project, protocols.ProtEmrestoreScore, **sets)
 
 
 def viewer_of(kind, project, protocol):

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from emrestore.bindings.mrc.volume import MrcVolume
 from emrestore.bindings.mrc.writing import Layout, writing
 from emrestore.contract.errors import UserError
-from emrestore.contract.image_names import FROM_THE_TOP, labelled_bar_rows
+from emrestore.contract.image_names import EIGHT_BITS, FROM_THE_TOP, labelled_bar_rows
 from emrestore.contract.volumes import Shape, describe
 from emrestore.io.images.scratch import Plane, bands
 from emrestore.io.images.tones import Tones, to_type
@@ -50,6 +50,11 @@ class ImageFile:
     def dtype(self) -> np.dtype[Any]:
         """The type of the grey values."""
         raise NotImplementedError
+
+    @property
+    def has_8_bits(self) -> bool:
+        """Whether the values are on a scale of 256 levels."""
+        return self.dtype.itemsize == 1
 
     def stored(self, z: int, rows: slice, columns: slice = slice(None)) -> NDArray[Any]:
         """Read `(y, x, samples)` as the file has them."""
@@ -114,6 +119,11 @@ class MrcFile(ImageFile):
     def dtype(self) -> np.dtype[Any]:
         """The type of the grey values."""
         return self.volume.dtype.newbyteorder("=")
+
+    @property
+    def has_8_bits(self) -> bool:
+        """Whether the values are on a scale of 256 levels."""
+        return super().has_8_bits or EIGHT_BITS in self.volume.header.labels
 
     def stored(self, z: int, rows: slice, columns: slice = slice(None)) -> NDArray[Any]:
         """Read `(y, x, 1)` values."""

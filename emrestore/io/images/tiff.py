@@ -141,11 +141,12 @@ class TiffFile(ImageFile):
                 if values is None:
                     continue
                 z += sample * page.imagedepth
-                depth, height, width, _ = values.shape
-                place = target[z : z + depth, y : y + height, x : x + width]
-                place[...] = values[: place.shape[0], : place.shape[1], : place.shape[2]]
-                if (since := since + values.nbytes) > 2**26:
-                    target, since = unpacked.writable(), 0
+                for rows in scratch.bands(*values.shape[1:3]):
+                    band = values[:, rows]
+                    place = target[z:, y + rows.start :, x:][tuple(map(slice, band.shape))]
+                    place[...] = band[tuple(map(slice, place.shape))]
+                    if (since := since + band.nbytes) > 2**26:
+                        target, since = unpacked.writable(), 0
         return unpacked
 
     def _read_form(self, tiff: Any, first: Any) -> Form:
