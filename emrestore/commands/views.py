@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import math
-import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
@@ -21,7 +20,7 @@ from emrestore.tomography import pixel_split
 from emrestore.tomography.resampling import reduce_image, to_reduced, transformed_rows
 
 Halving = Literal["frames", "pixels", "tilts", "none"]
-_VIEWS_FOR_WHITENESS = 7
+_VIEWS_FOR_WHITENESS = 9
 
 
 class Views:
@@ -53,10 +52,8 @@ class Views:
             return "none", []
         notes = ["The halves are alternate tilts. They smear detail across the tilt axis."]
         if asked != "tilts":
-            sample = series.used[:: -(-len(series.used) // _VIEWS_FOR_WHITENESS)]
-            ratio = statistics.median(
-                pixel_split.whiteness(self.read(series.full[v])) for v in sample
-            )
+            sample = np.linspace(0, len(series.used) - 1, _VIEWS_FOR_WHITENESS).round().astype(int)
+            ratio = pixel_split.whiteness(self.read(series.full[series.used[i]]) for i in sample)
             figure = f"its power at the highest frequencies is {ratio:.2f} of that lower down"
             if pixel_split.NEARLY_WHITE[0] <= ratio <= pixel_split.NEARLY_WHITE[1]:
                 return "pixels", [f"The halves are split by pixels. The noise allows it: {figure}."]

@@ -1,12 +1,15 @@
 """Two halves from one image: its black and its white pixels, as on a chessboard."""
 
+from collections.abc import Iterable
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from emrestore.tomography.resampling import checkered_weight, reduce_image
 
-#: Within this range of `whiteness`, the halves' noise correlates by less than a third.
-NEARLY_WHITE = (0.5, 2.0)
+#: Within this range of `whiteness`, the halves' noise correlates by at most a quarter.
+NEARLY_WHITE = (0.6, 1.67)
 _SAMPLE_SIDE = 1024
 
 
@@ -24,12 +27,16 @@ def split_pixels(image: Tensor, binning: int, antialias: int) -> tuple[Tensor, T
     return mean + difference, mean - difference
 
 
-def whiteness(image: Tensor) -> float:
+def whiteness(images: Iterable[Tensor]) -> float:
     """Give the power in the spectrum's corners, over that around a quarter cycle a pixel.
 
     The halves' difference comes from the corners, and stands for the noise at low frequencies.
-    Specimen at the lower frequency can only lower the figure.
+    Specimen can only lower an image's ratio, so this is the upper quartile over some images.
     """
+    return float(np.quantile([_corner_ratio(image) for image in images], 0.75))
+
+
+def _corner_ratio(image: Tensor) -> float:
     middle = tuple(
         slice(max(0, (n - _SAMPLE_SIDE) // 2), (n + _SAMPLE_SIDE) // 2) for n in image.shape
     )

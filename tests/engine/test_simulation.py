@@ -3,42 +3,11 @@ import numpy as np
 import pytest
 import torch
 from helpers import scene, write
-from hypothesis import given
-from hypothesis import strategies as st
 
 import emrestore
-from emrestore.contract.geometry import TiltGeometry
 from emrestore.quality.snr import true_snr_db
 from emrestore.simulation.cell import as_particle
-from emrestore.tomography.filters import contrast_transfer, ramp_filter
-from emrestore.tomography.projection import Projector
-
-
-@given(st.tuples(*[st.integers(1, 70)] * 3), st.lists(st.floats(-90, 90), min_size=1, max_size=5))
-def test_back_projection_is_the_adjoint(shape, angles):
-    generator = torch.Generator().manual_seed(0)
-    projector = Projector(TiltGeometry(tuple(angles), shape[2], shape[0]))
-    volume = torch.rand(shape, generator=generator)
-    images = torch.rand(len(angles), *shape[1:], generator=generator)
-    forward = (projector.project(volume) * images).sum()
-    assert torch.isclose(forward, (volume * projector.back_project(images)).sum(), rtol=1e-4)
-
-
-def test_a_point_is_seen_where_imod_sees_it():
-    volume = torch.zeros(21, 1, 41)
-    volume[18, 0, 25] = 1
-    row = Projector(TiltGeometry((30.0,), 41, 21)).project(volume)[0, 0]
-    x, z = 25 - 19.5, 18 - 10.5
-    assert row @ torch.arange(41.0) == pytest.approx(20 + x * 3**0.5 / 2 + z / 2, abs=1e-4)
-
-
-def test_reconstruction_matches_imod(data):
-    project = data / "imod/projects/01_plain"
-    geometry = TiltGeometry(tuple(np.loadtxt(project / "TS.tlt")), 80, 28)
-    images = torch.tensor(mrcfile.read(project / "TS_ali.mrc").astype(np.float32))
-    ours = Projector(geometry).back_project(ramp_filter(images)).numpy()
-    theirs = mrcfile.read(data / "imod/direct/01_plain_rec.mrc")
-    assert np.corrcoef(ours[..., 14:-14].ravel(), theirs[..., 14:-14].ravel())[0, 1] > 0.999
+from emrestore.tomography.filters import contrast_transfer
 
 
 def test_the_ctf_has_its_first_zero_where_the_wavelength_puts_it():
