@@ -3,11 +3,13 @@ import numpy as np
 import pytest
 import torch
 from helpers import CRYOCARE, scene
+from tilt_scenes import write_project
 
 import emrestore
 from emrestore.contract.geometry import TiltGeometry
 from emrestore.learning import devices
 from emrestore.quality.snr import true_snr_db
+from emrestore.tomography import reconstruction
 from emrestore.tomography.projection import Projector
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -62,6 +64,18 @@ def test_device_memory_does_not_grow_with_the_volume(model):
 
 
 def test_the_projector_agrees_with_the_cpu():
-    geometry, volume = TiltGeometry((-50.0, 0.0, 33.0), 64, 32), torch.tensor(scene().truth)
-    on_gpu = Projector(geometry, "cuda").project(volume.cuda()).cpu()
-    assert torch.allclose(on_gpu, Projector(geometry).project(volume), atol=1e-3)
+    volume = torch.tensor(scene().truth)
+    projector = Projector(TiltGeometry.single_axis((-50.0, 0.0, 33.0), volume.shape))
+    assert torch.allclose(
+        projector.project(volume.cuda()).cpu(), projector.project(volume), atol=1e-3
+    )
+
+
+@pytest.mark.parametrize("tilt", ["", "XAXISTILT 5\nLOG 0"])
+def test_reconstruction_agrees_with_the_cpu(tilt, tmp_path, monkeypatch):
+    monkeypatch.setattr(reconstruction, "_ALWAYS_EXACT", 0)
+    write_project(tmp_path, tilt, noise=3)
+    for device in ("cpu", "cuda"):
+        emrestore.reconstruct(tmp_path, tmp_path / f"{device}.mrc", device=device, split="pixels")
+    on_cpu, on_gpu = (mrcfile.read(tmp_path / f"{device}_odd.mrc") for device in ("cpu", "cuda"))
+    assert abs(on_cpu - on_gpu).max() < 0.01 * on_cpu.std()

@@ -57,7 +57,7 @@ def test_export_writes_imods_names_and_a_header_that_models_fit(tmp_path):
     ours, plain = (read_header(tmp_path / n) for n in ("imod/a__b___denoised.mrc", "plain.mrc"))
     for field in ("imod_origin", "imod_angles", "voxel_size_angstrom"):
         assert getattr(ours, field) == getattr(plain, field)
-    with pytest.raises(emrestore.UserError, match="bare.mrc is 20×40×32"):
+    with pytest.raises(emrestore.UserError, match=r"bare\.mrc is 20×40×32"):
         emrestore.export(**given | {"thickness": 60}, bin=2, tomogram=bare, output=tmp_path / "c")
 
 

@@ -106,7 +106,7 @@ def test_a_stale_tomogram_and_later_steps_are_named(tmp_path):
 
 def test_white_noise_is_split_by_pixels_over_the_same_field(tmp_path):
     write_project(tmp_path, noise=2)
-    _, whole = made(tmp_path, tmp_path / "whole.mrc")
+    made(tmp_path, tmp_path / "whole.mrc")
     volume, item = made(tmp_path, tmp_path / "split.mrc", split="auto")
     assert (item.figures["halves"], item.figures["voxel_size_angstrom"]) == ("pixels", 10)
     assert "twice the voxel size" in " ".join(item.figures["notes"])

@@ -113,7 +113,7 @@ def test_alternate_tilts_are_recognised(step_deg):
     truth, angles = torch.tensor(scene(SHAPE).truth), np.arange(-60, 61, step_deg)
     generator, halves = torch.Generator().manual_seed(0), []
     for first in (0, 1):
-        projector = Projector(TiltGeometry(tuple(angles[first::2].tolist()), 128, 64))
+        projector = Projector(TiltGeometry.single_axis(angles[first::2], truth.shape))
         images = projector.project(truth)
         images += 2 * images.std() * torch.randn(images.shape, generator=generator)
         halves.append(projector.back_project(ramp_filter(images)).numpy())

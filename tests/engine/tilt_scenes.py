@@ -64,7 +64,8 @@ def blob_errors(volume, centre=None, binning=1):
     dark = ndimage.gaussian_filter(np.median(volume) - volume, 1)
     errors = []
     for place in (BLOBS / binning + centre)[:, ::-1]:
-        box = tuple(slice(max(0, round(c) - 5), round(c) + 6) for c in place)
+        reach = 2 + 3 // binning
+        box = tuple(slice(max(0, round(c) - reach), round(c) + reach + 1) for c in place)
         peak = (dark[box] - 0.5 * dark[box].max()).clip(min=0)
         found = np.add(ndimage.center_of_mass(peak), [side.start for side in box])
         errors.append(np.linalg.norm(found - place))
