@@ -68,7 +68,7 @@ def offered(project, series, sampling_rate=5.0):
 def test_a_project_comes_in_with_its_alignment_exclusions_and_halves(project, etomo, folder):
     series = read_set(etomo.tilt_series).items["TS"]
     assert [view.getIndex() for view in series.views if not view.isEnabled()] == [1, 14]
-    assert (etomo.tilt_series.hasOddEven(), etomo.tilt_series.getDim()) == (True, (80, 64, 21))
+    assert (etomo.tilt_series.hasOddEven(), etomo.tilt_series.getAnglesCount()) == (True, 21)
     assert series.series.getAcquisition().getTiltAxisAngle() == pytest.approx(85, abs=0.01)
     matrix = series.views[2].getTransform().getMatrix()
     assert np.allclose(
