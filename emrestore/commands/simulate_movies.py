@@ -54,7 +54,8 @@ def write_movies(
         )
     top = (
         f"PixelSpacing = {size:g}\nVoltage = 300\nImageSize = {width} {height}\n\n"
-        "[T = Simulated by emrestore]\n\n[T =     Tilt axis angle = 0.0, binning = 1]\n"
+        # Scipion takes an axis of exactly 0 for a missing one.
+        "[T = Simulated by emrestore]\n\n[T =     Tilt axis angle = 0.001, binning = 1]\n"
     )
     write_array(outputs["truth"], exposures.truth, size)
     write_bytes(outputs["mdoc"], "\n".join([top, *blocks]).encode(errors="surrogateescape"))
