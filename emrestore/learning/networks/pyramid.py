@@ -32,7 +32,7 @@ class PyramidNet(Network):
         self.reach = 0
         for _ in range(depth):
             self.reach = 2 * (self.reach + 4)
-        self.reach += 4 + _MEAN_RADIUS + self.stride // 2
+        self.reach += 4 + 5 * _MEAN_RADIUS + self.stride // 2
         self.prediction_bytes_per_voxel = 40 + 24.0 * channels / 2**axes
         self.training_bytes_per_voxel = 100 + 120.0 * channels / 2**axes
         convolution, transposed = CONVOLUTIONS[axes]
@@ -59,13 +59,14 @@ class PyramidNet(Network):
 
         The second result is free for a method to train as the logarithm of a variance.
         """
-        hidden = torch.zeros_like(images[:1]) if hidden is None else hidden
-        seen = 1 - hidden
+        seen = torch.ones_like(images[:1]) if hidden is None else 1 - hidden
         mean = local_mean(images, seen)
-        inputs = [(images - mean) * seen, mean, hidden.expand_as(images)]
+        inputs = [(images - mean) * seen, mean, (1 - seen).expand_as(images)]
         features = self._level(self.stem(to_channels(inputs)), 0)
-        change, doubt = map(to_voxels, self.head(features).float().chunk(2, dim=1))
-        return mean + change, doubt
+        change, doubt = self.head(features).float().chunk(2, dim=1)
+        if not self.training and hidden is None:
+            change = change - _checkerboard(change)
+        return mean + to_voxels(change), to_voxels(doubt)
 
     def _level(self, features: Tensor, level: int) -> Tensor:
         features = self.before[level](features)
@@ -78,14 +79,24 @@ class PyramidNet(Network):
 
 def local_mean(images: Tensor, seen: Tensor) -> Tensor:
     """Average the pixels nearby at which `seen` is 1. Where there is none, the mean is 0."""
-    return _box_sums(images * seen) / _box_sums(seen).clamp(min=1)
+    return _box_sums(images * seen) / _box_sums(seen).clamp(min=0.1)
+
+
+def _checkerboard(blocks: Tensor) -> Tensor:
+    """Find the lasting differences between the pixels of 2×2 blocks, which are channels here.
+
+    Each has weights of its own, and the loss hardly notices if they disagree a little. The eye does.
+    """
+    ones = torch.ones_like(blocks[:1, :1])
+    differences = (blocks - blocks.mean(1, keepdim=True)).contiguous()
+    return _box_sums(_box_sums(differences)) / _box_sums(_box_sums(ones))
 
 
 def _box_sums(values: Tensor) -> Tensor:
-    """Sum along one axis after another, which is several times faster than pooling."""
+    """Sum five values along each axis. The outer two count half, so no checkerboard passes."""
     shape = values.shape
     values = nn.functional.pad(values, (_MEAN_RADIUS,) * 2 * (values.ndim - 2))
     for axis in range(2, len(shape)):
-        first, *rest = (values.narrow(axis, i, shape[axis]) for i in range(2 * _MEAN_RADIUS + 1))
-        values = sum(rest, first)
+        parts = [values.narrow(axis, i, shape[axis]) for i in range(2 * _MEAN_RADIUS + 1)]
+        values = sum(parts[1:-1], (parts[0] + parts[-1]) / 2)
     return values
