@@ -19,12 +19,14 @@ if TYPE_CHECKING:
     )
     from emrestore.commands.arrays import denoise_arrays, load_model, save_model, train_arrays
     from emrestore.commands.image_arrays import denoise_image, train_images
+    from emrestore.commands.scans import deconvolve_image
     from emrestore.contract.errors import UserError
 
 __version__ = "0.1.0"
 __all__ = [
     "UserError",
     "deconvolve",
+    "deconvolve_image",
     "denoise",
     "denoise_arrays",
     "denoise_image",
@@ -56,6 +58,7 @@ _HOMES = {
     ),
     "emrestore.commands.arrays": ("denoise_arrays", "load_model", "save_model", "train_arrays"),
     "emrestore.commands.image_arrays": ("denoise_image", "train_images"),
+    "emrestore.commands.scans": ("deconvolve_image",),
     # Scipion's installer takes a distribution's alphabetically first package for its plugin.
     "emrestore_plugin": ("Plugin",),
 }

@@ -61,7 +61,7 @@ def score(input: Paths, output: PathLike | None = None, **options: Any) -> Outco
 
 
 def simulate(output: PathLike, **options: Any) -> Outcome:
-    """Simulate a cell, and write its even, odd and noise-free tomograms into a folder."""
+    """Simulate a cell's half tomograms or movies, or the scans of an SEM, with their truth."""
     return _call("simulate", output=output, **options)
 
 

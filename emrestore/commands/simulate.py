@@ -13,6 +13,7 @@ from emrestore.commands.progress import log
 from emrestore.commands.simulate_movies import movie_outputs, write_movies
 from emrestore.contract.errors import Problems, UserError
 from emrestore.contract.jobs import Outcome
+from emrestore.contract.options.sem import SemSceneOptions
 from emrestore.contract.options.simulation import SimulateOptions
 from emrestore.contract.pairing import find_volumes
 from emrestore.io.volumes import write_array
@@ -22,6 +23,10 @@ _MAX_MAP_SIDE = 1024
 
 def run(options: SimulateOptions, outcome: Outcome) -> None:
     """Simulate one scene."""
+    if options.cross or options.input:
+        from emrestore.commands import simulate_sem
+
+        return simulate_sem.run(options, outcome)
     problems, maps = Problems(), []
     paths = find_volumes(options.maps, "--maps", problems)
     for path in paths:
@@ -31,7 +36,8 @@ def run(options: SimulateOptions, outcome: Outcome) -> None:
     outputs = {role: folder / f"{name}_{role}.mrc" for role in ("even", "odd", "truth")}
     outputs = movie_outputs(options) if options.movies else outputs
     sources = dataclasses.asdict(options) | {"maps": fingerprint(paths)}
-    del sources["output"], sources["overwrite"]
+    for unused in ("output", "overwrite", *SemSceneOptions.types()):
+        del sources[unused]
     item = Item(name, folder / f"{name}.scene.json", outputs, sources)
     item.check_place(identities(paths), options.overwrite, problems)
     problems.raise_any()

@@ -9,7 +9,7 @@ lines, which hold no specimen, show the whole spectrum along them, and the other
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -22,12 +22,22 @@ from emrestore.sem.registration import Image, Shift, overlap, shifted
 LAGS = 5
 MAX_IMAGES = 16
 _SIDE = 12
+LEAST_SIDE = 2 * _SIDE
 _COSINES = fft.dct(np.eye(_SIDE, dtype=np.float32), axis=0, norm="ortho")
 # The first frequency taken for noise. A difference of two scans has next to no specimen in it.
 _BAND, _DIFFERENCE_BAND = 9, 5
-_MAX_BLOCKS, _MOST_BINS = 30_000, 16
+_MAX_BLOCKS, _MOST_BINS = 20_000, 16
 _FLATTEST_SHARE = 0.15
 _MAX_CLIPPED_SHARE = 0.3
+
+
+class NoNoiseError(UserError):
+    """The image is blank."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "There is no noise to measure: the image is constant or clipped throughout."
+        )
 
 
 @dataclass(frozen=True)
@@ -50,12 +60,23 @@ class NoiseModel:
         """Give the noise's variance at the signal levels in an array or a tensor."""
         return (self.variance_at_zero + self.alpha * levels).clip(self.least_variance)
 
+    def scaled(self, factor: float) -> "NoiseModel":
+        """Give the same noise with `factor` times the variance."""
+        return replace(
+            self,
+            sd=self.sd * math.sqrt(factor),
+            variance_at_zero=self.variance_at_zero * factor,
+            alpha=self.alpha * factor,
+            least_variance=self.least_variance * factor,
+        )
+
 
 @dataclass(frozen=True)
 class _Blocks:
-    #: `(n, side, side)` squared cosine coefficients, and `(n,)` mean levels.
+    #: `(n, side, side)` squared cosine coefficients, and the `(n,)` means and variances of the levels.
     power: Image
     level: Image
+    spread: Image
     #: `(n, 2)` shares of pixels at the lowest and at the highest value.
     clipped: Image
     #: How many blocks cover a pixel.
@@ -89,33 +110,37 @@ def _at_limits(image: Image) -> Image:
 
 
 def _blocks(values: Image, levels: Image, limits: Any, budget: int) -> _Blocks:
-    if min(values.shape) < 2 * _SIDE:
-        raise UserError(f"The noise cannot be measured on fewer than {2 * _SIDE} pixels a side.")
+    if min(values.shape) < LEAST_SIDE:
+        raise UserError(f"The noise cannot be measured on fewer than {LEAST_SIDE} pixels a side.")
     step = max(_SIDE // 3, math.ceil(math.sqrt(values.size / budget)))
 
-    def cut(image: Image) -> Image:
-        windows = sliding_window_view(image, (_SIDE, _SIDE))[::step, ::step]
-        return windows.astype(np.float32).reshape(-1, _SIDE, _SIDE)
+    def over_blocks(image: Image) -> Image:
+        """Add up each block. Rows go first and whole, which is many times quicker than by block."""
+        dtype = np.uint8 if image.dtype == bool else np.float64
+        lines = sliding_window_view(image, _SIDE, 0)[::step].sum(-1, dtype)
+        sums: Image = sliding_window_view(lines, _SIDE, 1)[:, ::step].sum(-1, dtype)
+        return sums.ravel()
 
-    blocks, level = cut(values), cut(levels).mean((1, 2), np.float64)
-    clipped = np.stack([cut(mask).mean((1, 2)) for mask in limits], 1)
+    level = over_blocks(levels) / _SIDE**2
+    spread = over_blocks(np.square(levels, dtype=float)) / _SIDE**2 - level**2
+    clipped = np.stack([over_blocks(mask) for mask in limits], 1) / _SIDE**2
+    windows = sliding_window_view(values, (_SIDE, _SIDE))[::step, ::step]
+    blocks = (windows - windows[..., :1, :1].astype(np.float32)).astype(np.float32, "C")
     # Padding, masks and lettering have lines of one value, which noise has not.
-    constant = (blocks == blocks[:, :1]).all(1).any(1) | (blocks == blocks[..., :1]).all(2).any(1)
-    blocks = blocks[~constant]
-    blocks -= blocks[:, :1, :1].copy()
-    power = np.square(_COSINES @ blocks @ _COSINES.T, dtype=np.float64)
-    return _Blocks(power, level[~constant], clipped[~constant], max(1, (_SIDE / step) ** 2))
+    pixels = np.ascontiguousarray(blocks.reshape(-1, _SIDE**2).T).reshape(_SIDE, _SIDE, -1)
+    noisy = (pixels != pixels[:1]).any(0).all(0) & (pixels != pixels[:, :1]).any(1).all(0)
+    power = np.square(blocks.reshape(-1, _SIDE**2)[noisy] @ np.kron(_COSINES, _COSINES).T)
+    power = power.reshape(-1, _SIDE, _SIDE).astype(np.float64)
+    return _Blocks(power, level[noisy], spread[noisy], clipped[noisy], max(1, (_SIDE / step) ** 2))
 
 
 def _fit(parts: Sequence[_Blocks], band: int) -> NoiseModel:
-    power, level, clipped = (
+    power, level, spread, clipped = (
         np.concatenate([getattr(part, name) for part in parts])
-        for name in ("power", "level", "clipped")
+        for name in ("power", "level", "spread", "clipped")
     )
     if len(level) < 8:
-        raise UserError(
-            "There is no noise to measure: the image is constant or clipped throughout."
-        )
+        raise NoNoiseError
     redundancy = float(np.mean([part.redundancy for part in parts]))
     frequency = np.maximum(*np.indices((_SIDE, _SIDE)))
     high, low = frequency >= band, (frequency < band) & (frequency > (band > _DIFFERENCE_BAND))
@@ -126,15 +151,20 @@ def _fit(parts: Sequence[_Blocks], band: int) -> NoiseModel:
         texture = power[:, low] @ (1 / spectrum[low]) / low.sum()
         energy = power[:, high] @ (1 / spectrum[high]) / high.sum()
         flat = [_flattest(members, texture, energy, int(low.sum())) for members in bins]
-        pooled = sum(power[members].sum(0) / energy[members].mean() for members in flat)
+        pooled = np.sum([power[members].sum(0) / energy[members].mean() for members in flat], 0)
         across, along = _factors(pooled, band)
         spectrum = np.outer(across, along)
     energy = power[:, high] @ (1 / spectrum[high]) / high.sum()
 
     counts = np.array([len(members) / redundancy for members in flat])
-    unclipped = [_unclipped(level[m].mean(), energy[m].mean(), clipped[m].mean(0)) for m in flat]
+    unclipped = [
+        _unclipped(level[m], spread[m], energy[m].mean(), clipped[m].mean(0)) for m in flat
+    ]
     levels, variances = np.array(unclipped).T
-    at_zero, alpha = _line(levels, variances, np.sqrt(2 / (counts * high.sum())))
+    # The correction is for Gaussian levels, so those that are less clipped count for more.
+    shares = np.array([clipped[members].sum(1).mean() for members in flat])
+    errors = np.hypot(np.sqrt(2 / (counts * high.sum())), (shares - shares.min()) / 2)
+    at_zero, alpha = _line(levels, variances, errors)
     least = float(variances.min()) / 4
     # Twice what chance gives, or what the finest texture adds.
     doubt = max(0.015, 2.5 / math.sqrt(counts.sum() * _SIDE * (_SIDE - band)))
@@ -151,7 +181,7 @@ def _fit(parts: Sequence[_Blocks], band: int) -> NoiseModel:
 def _bins(level: Image, clipped: Image, independent: int) -> list[Image]:
     """Group blocks by level, half by rank and half by value. Heavily clipped groups are dropped."""
     order = np.argsort(level)
-    count = int(np.clip(independent // 40, 1, _MOST_BINS))
+    count = int(np.clip(independent // 20, 1, _MOST_BINS))
     low, high = np.percentile(level, (0.5, 99.5))
     by_value = np.clip((level[order] - low) / (high - low or 1), 0, 1)
     position = (np.linspace(0, 1, len(level)) + by_value) / 2
@@ -190,15 +220,23 @@ def _correlations(spectrum: Image, doubt: float) -> tuple[float, ...]:
     return tuple(np.where(np.logical_or.accumulate(sure[::-1])[::-1], found, 0.0).tolist())
 
 
-def _unclipped(mean: float, variance: float, shares: Image) -> tuple[float, float]:
-    """Give the mean and variance of a Gaussian from those left after its tails were clipped."""
+def _unclipped(means: Image, spreads: Image, variance: float, shares: Image) -> tuple[float, float]:
+    """Give the level and the noise's variance that a group of blocks had before clipping.
+
+    Where noise is all that varies, it lost its tails. Where the signal varies far more, the
+    clipped pixels lost all their noise, and the others none.
+    """
     below, above = np.clip(shares.astype(float), 1e-12, 0.9)
     start, stop = special.ndtri(below), -special.ndtri(above)
     at_start, at_stop = (math.exp(-z * z / 2) / math.sqrt(2 * math.pi) for z in (start, stop))
     first = start * below + stop * above + at_start - at_stop
-    inside = 1 - below - above + start * at_start - stop * at_stop
-    variance /= max(0.01, start**2 * below + stop**2 * above + inside - first**2)
-    return mean - first * math.sqrt(variance), variance
+    inside = max(0.01, 1 - below - above)
+    second = start**2 * below + stop**2 * above + inside + start * at_start - stop * at_stop
+    left, spread = max(0.01, second - first**2), max(variance, spreads.mean() + means.var())
+    noise_share = variance / spread
+    moved = (1 - noise_share) * (at_start - at_stop) / inside - first
+    kept = inside - (inside - left) * math.sqrt(noise_share)
+    return means.mean() + moved * math.sqrt(spread / left), variance / kept
 
 
 def _line(levels: Image, variances: Image, relative_errors: Image) -> tuple[float, float]:
@@ -207,7 +245,7 @@ def _line(levels: Image, variances: Image, relative_errors: Image) -> tuple[floa
     spread = levels.std() or 1
     design = np.stack([np.ones(len(levels)), (levels - centre) / spread], 1)
     errors = np.hypot(relative_errors, 0.01)
-    for terms in (2, 1) if len(levels) > 2 else (1,):
+    for terms in (2, 1) if len(levels) > 1 else (1,):
         fitted, trust = variances, np.ones(len(levels))
         for _ in range(10):
             weights = trust / (errors * fitted)

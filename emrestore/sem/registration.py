@@ -96,7 +96,7 @@ def _spectrum(image: Image) -> NDArray[np.complex64]:
     return spectrum
 
 
-def _frequencies(shape: Shape) -> tuple[Image, Image]:
+def frequencies(shape: Shape) -> tuple[Image, Image]:
     """Give the radians a pixel of an rfft's rows, as a column, and of its columns."""
     return 2 * np.pi * fft.fftfreq(shape[0])[:, None], 2 * np.pi * fft.rfftfreq(shape[1])
 
@@ -105,7 +105,7 @@ def _whole_pixels(fixed: Image, moving: Image) -> tuple[float, tuple[int, int]]:
     """Find the phase correlation's peak, at the smoothing under which it stands out most."""
     phases = _spectrum(fixed) * _spectrum(moving).conj()
     phases /= np.abs(phases) + 1e-20
-    ky, kx = _frequencies(fixed.shape)
+    ky, kx = frequencies(fixed.shape)
     squared, peaks = (ky**2 + kx**2).astype(np.float32), []
     for sigma in (1, 2.5, 6):
         surface = fft.irfft2(phases * np.exp(-0.5 * sigma**2 * squared), fixed.shape)
@@ -119,7 +119,7 @@ def _fraction(fixed: Image, moving: Image) -> tuple[Shift, float]:
     """Climb the correlation peak by least squares, each frequency weighted by its coherence."""
     first, second = _spectrum(fixed), _spectrum(moving)
     cross, powers = first * second.conj(), (np.abs(first) ** 2, np.abs(second) ** 2)
-    ky, kx = _frequencies(fixed.shape)
+    ky, kx = frequencies(fixed.shape)
     squared = ky**2 + kx**2
     ring = np.minimum(np.sqrt(squared) / np.pi * _RINGS, _RINGS).astype(np.intp)
 

@@ -42,6 +42,19 @@ def test_repeats_tell_noise_from_the_finest_texture():
     assert_noise(noise_from_repeats(scans, [(0, 0), register(*scans).shift]), 6, 0.5, 0.4)
 
 
+def test_a_signal_that_is_itself_cut_off_does_not_mislead():
+    rng = np.random.default_rng(5)
+    clean = 130 + 160 * ndimage.gaussian_filter(rng.normal(size=(512, 512)), 1.2)
+    scans = [add_noise(clean, 3, 0.2, 0.3, rng).clip(70, 180) for _ in range(2)]
+    assert_noise(noise_from_repeats(scans, [(0, 0)] * 2), 3, 0.2, 0.3)
+
+
+def test_two_levels_are_enough_for_the_slope():
+    clean = np.repeat([[60.0, 180.0]], 64, 1).repeat(128, 0)
+    model = estimate_noise([add_noise(clean, 5, 0.5, 0.3, np.random.default_rng(6))])
+    assert np.sqrt(model.variance(np.array([60, 180]))) == pytest.approx((7.4, 10.7), rel=0.08)
+
+
 @pytest.mark.parametrize("image", [np.zeros((99, 99)), np.eye(8)])
 def test_an_image_without_measurable_noise_is_refused(image):
     with pytest.raises(UserError, match="noise"):

@@ -12,17 +12,19 @@ from emrestore.contract.errors import Problems
 from emrestore.contract.options.base import (
     DeviceOptions,
     OutputOptions,
+    flag,
     option,
 )
+from emrestore.contract.options.sem import SemSceneOptions
 
 _MAX_SIMULATED_VOXELS = 2**29
 
 
 @dataclass(frozen=True)
-class SimulateOptions(OutputOptions):
-    """Simulate a cell, and write its even, odd and noise-free tomograms into a folder."""
+class SimulateOptions(SemSceneOptions, OutputOptions):
+    """Simulate a cell's half tomograms or movies, or the scans of an SEM, with their truth."""
 
-    name: str = option("scene", "The files are NAME_even.mrc, NAME_odd.mrc and NAME_truth.mrc.")
+    name: str = option("scene", "The files' names begin with this: NAME_even.mrc, NAME_scan.tif.")
     shape: Tuple[int, int, int] = option(
         (96, 256, 256), "Size in z, y and x.", within=(8, 2048), unit="voxels"
     )
@@ -51,6 +53,11 @@ class SimulateOptions(OutputOptions):
 
     def _check_together(self, problems: Problems) -> None:
         super()._check_together(problems)
+        if self.cross or self.input:
+            shared = {"name", "seed", *SemSceneOptions.types(), *OutputOptions.types()}
+            for name in self.types():
+                if name not in shared and getattr(self, name) != getattr(SimulateOptions, name):
+                    problems.add(f"{flag(name)} is for a cell, and not for SEM scenes.")
         if self.tilt_range[0] >= self.tilt_range[1]:
             problems.add("--tilt-range takes the lowest tilt first, then a higher one.")
         if self.movies == 1:
