@@ -7,7 +7,6 @@ speed: both programs on frames in memory. memory: the whole command on one movie
 
 import argparse
 import functools
-import itertools
 import json
 import os
 import subprocess
@@ -33,12 +32,9 @@ BAND = MovieOptions().alignment_band
 #: Side and RMS contrast. 3% is the contrast of the simulated tilt series.
 CASES = ((4096, 0.03), (4096, 0.1), (1024, 0.03), (1024, 0.1))
 SEEDS, TUNING_SEED = (1, 2, 3), 0
-#: B factor, finest detail in Å, and downsampling.
-PEER_SETTINGS = [
-    *itertools.product((500, 5000, 20000), (10, 40), (1,)),
-    (5000, 40, 2),
-    (5000, 40, 4),
-]
+#: B factor, coarsest and finest detail in Å, and downsampling.
+PEER_SETTINGS = [(b, coarsest, 10, 1) for b in (500, 5000, 20000) for coarsest in (300, 1000)]
+PEER_SETTINGS += [(5000, 1000, 40, downsampling) for downsampling in (1, 2)]
 
 
 @functools.cache
@@ -81,12 +77,24 @@ def errors(drifts, truths):
     }
 
 
+def bound(side, contrast):
+    """The Cramér-Rao bound on a frame's RMS error, from all frequencies and with no prior."""
+    image = np.exp(-contrast * specimen()[:side, :side])
+    power = np.abs(np.fft.rfft2(image - image.mean())) ** 2 / image.size * ELECTRONS / image.mean()
+    radius = np.hypot(np.fft.fftfreq(side)[:, None], np.fft.rfftfreq(side))
+    rings = (200 * radius).astype(int)
+    snr = (np.bincount(rings.ravel(), power.ravel()) / np.bincount(rings.ravel()))[rings]
+    information = ((FRAMES - 1) * snr**2 / (1 + FRAMES * snr) * (2 * np.pi * radius) ** 2).sum()
+    return round(float(np.sqrt(2 / information) * (FRAMES - 1) / FRAMES), 3)
+
+
 def accuracy(arguments, _results):
     rows = []
     for side, contrast in CASES:
         paths, truths = zip(*(movie(side, contrast, seed, arguments.work) for seed in SEEDS))
         ours = [align(loaded(path).__getitem__, FRAMES, BAND).drift for path in paths]
         row = {"side": side, "contrast": contrast, "unaligned": errors(0, truths)}
+        row["bound"] = bound(side, contrast)
         row["emrestore"] = errors(ours, truths)
         if arguments.peer_python:
             path, truth = movie(side, contrast, TUNING_SEED, arguments.work)
@@ -130,9 +138,9 @@ def speed(arguments, results):
     }
     if arguments.peer_python:
         best = results["accuracy"][0]["peer"]["settings"]
-        settings = [[*best[:2], downsampling] for downsampling in (1, 2, 4)]
+        settings = [[*best[:3], downsampling] for downsampling in (1, 2, 4)]
         for one, run in zip(settings, peer(path, settings, arguments, repeats=3), strict=True):
-            runs[f"peer, downsampled by {one[2]}"] = run
+            runs[f"peer, downsampled by {one[3]}"] = run
     for run in runs.values():
         run["rms"] = errors(run.pop("drift"), truth)["rms"]
     rounded = {name: {k: round(v, 3) for k, v in run.items()} for name, run in runs.items()}
@@ -156,6 +164,8 @@ def memory(arguments, _results):
 
 
 def main():
+    # The commands set this, and the peer inherits it.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     stages = {stage.__name__: stage for stage in (accuracy, independence, speed, memory)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("stages", nargs="+", choices=stages)

@@ -12,8 +12,8 @@ from torch_motion_correction.types import FourierFilterConfig
 
 def main(path, pixel_size, settings, repeats):
     frames, results = torch.from_numpy(np.load(path).astype(np.float32)), []
-    for b_factor, finest_angstrom, downsampling in settings:
-        config, estimates, wholes = FourierFilterConfig(b_factor, (1000, finest_angstrom)), [], []
+    for b_factor, *band_angstrom, downsampling in settings:
+        config, estimates, wholes = FourierFilterConfig(b_factor, tuple(band_angstrom)), [], []
         for _ in range(max(1, repeats)):
             began = time.perf_counter()
             field = estimate_global_motion(

@@ -22,7 +22,7 @@ from emrestore.tomography.drift import smoothed
 Frames = Callable[[int], Tensor]
 _RINGS = 24
 _TAPER = 0.04
-#: Larger frames are binned before their transform, down to twice the band.
+#: Larger frames are binned before their transform, so that the band ends by 2/3 of Nyquist.
 _MOST_UNBINNED = 2**21
 #: In standard deviations: a correlation peak's height, and its lead over staying in place.
 _PEAK_SIGMAS, _BETTER_SIGMAS = 5.5, 4.5
@@ -68,7 +68,7 @@ class _Spectra:
         self.count, finest = count, []
         for index in range(count):
             image = frame(index)
-            factor = max(1, int(0.25 / band)) if image.numel() > _MOST_UNBINNED else 1
+            factor = max(1, int(1 / (3 * band))) if image.numel() > _MOST_UNBINNED else 1
             image = _binned(image, factor)
             if index == 0:
                 self._lay_out(image, factor, band)

@@ -25,6 +25,12 @@ def test_drift_is_found_at_a_third_of_an_electron(count, drift):
     assert worst_error(frames, truth) < 0.2
 
 
+@pytest.mark.parametrize("band", [0.08, 0.16])
+def test_large_frames_are_binned_without_a_loss(band, monkeypatch):
+    monkeypatch.setattr("emrestore.tomography.frames._MOST_UNBINNED", 0)
+    assert worst_error(*movie(10 * specimen((303, 401)), 6, 15), band) < 0.1
+
+
 @settings(max_examples=10)
 @given(st.integers(100, 180), st.integers(100, 180), st.sampled_from([0.06, 0.125, 0.25]))
 def test_jumps_are_found_at_any_size_and_band(height, width, band):

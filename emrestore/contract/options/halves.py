@@ -56,7 +56,7 @@ class MovieOptions(Options):
         label="Align frames",
     )
     alignment_band: float = option(
-        0.125,
+        0.16,
         "The highest frequency that alignment uses. Above it the halves' noise is independent.",
         within=(0.01, 0.25),
         unit="cycles a pixel",
