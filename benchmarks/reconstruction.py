@@ -5,6 +5,7 @@ ASTRA is timed if it can be imported, and IMOD if `newstack` and `tilt` are on t
 
 import argparse
 import importlib.util
+import itertools
 import os
 import shutil
 import subprocess
@@ -51,12 +52,16 @@ def make_project(folder, thickness, side, more):
     (folder / "TS.tlt").write_text(table_text(ANGLES))
     shifts = rng.normal(0, 10, (views, 2))
     (folder / "TS.xf").write_text(table_text(transforms(rng.normal(85, 0.2, views), shifts)))
-    # Five by five patches, each off by 0.2 degrees in tilt and turn and by half a pixel.
-    patches = [
-        table_text(rng.normal(0, 0.2, views))
-        + table_text(transforms(rng.normal(0, 0.2, views), rng.normal(0, 0.5, (views, 2))))
-        for _ in range(25)
-    ]
+    # Five by five patches, each off by 0.2 degrees in tilt and in turn, and 0.5 px at its centre.
+    patches = []
+    for y, x in itertools.product(np.linspace(-0.4, 0.4, 5) * side, repeat=2):
+        tilts = rng.normal(0, 0.2, views)
+        lines = transforms(rng.normal(0, 0.2, views), rng.normal(0, 0.5, (views, 2)))
+        seen, meant = (
+            np.stack([x * np.cos(np.deg2rad(ANGLES + d)), 0 * d + y], 1) for d in (tilts, 0 * tilts)
+        )
+        lines[:, 4:] += meant - (lines[:, :4].reshape(-1, 2, 2) @ seen[..., None])[..., 0]
+        patches.append(table_text(tilts) + table_text(lines))
     head = f"5 5 {side // 10} {side // 10} {side // 5} {side // 5} 0 8.0 0\n"
     (folder / "TSlocal.xf").write_text(head + "".join(patches))
     for name, program, text in (("newst", "newstack", NEWSTACK), ("tilt", "tilt", TILT)):
@@ -106,7 +111,7 @@ def correlation(ours, theirs):
     with mrcfile.mmap(ours) as a, mrcfile.mmap(theirs, permissive=True) as b:
         middle = tuple(slice(size // 4, size // 4 + 100) for size in a.data.shape)
         both = a.data[middle].ravel(), b.data.transpose(1, 0, 2)[::-1][middle].ravel()
-        return round(np.corrcoef(*both)[0, 1], 4)
+        return round(float(np.corrcoef(*both)[0, 1]), 4)
 
 
 def main():

@@ -31,8 +31,8 @@ class Halves:
     #: What messages call the three.
     names: tuple[str, str, str]
     voxel_size_angstrom: float | None
-    #: True if they are known to be from alternate tilts. The survey may also find that.
-    are_alternate_tilts: bool = False
+    #: `pixels` or `tilts`, if they are known to be split so. The survey may also find the latter.
+    split: str | None = None
 
     def __post_init__(self) -> None:
         volumes = (self.even, self.odd, self.mask)
@@ -48,7 +48,7 @@ class Halves:
         from emrestore.learning.survey import Names, survey
 
         pair = survey(self.even, self.odd, self.mask, Names(*self.names), options.trust_halves)
-        return replace(pair, same_views=False) if self.are_alternate_tilts else pair
+        return replace(pair, same_views=False) if self.split == "tilts" else pair
 
 
 def open_halves(paths: PairPaths, options: CheckOptions) -> Halves:
@@ -67,8 +67,9 @@ def open_halves(paths: PairPaths, options: CheckOptions) -> Halves:
     sizes = [size for half in (even, odd) if (size := half.header.voxel_size_angstrom)]
     size = options.voxel_size_angstrom or next(iter(sizes), None)
     names = str(paths.even), str(paths.odd), str(paths.mask)
-    alternate = earlier_split(even.header.labels) == "tilts"
-    halves = Halves(even, odd, next(iter(mask), None), names, size, alternate)
+    halves = Halves(
+        even, odd, next(iter(mask), None), names, size, earlier_split(even.header.labels)
+    )
     if sizes and max(sizes) > 1.01 * min(sizes) and not options.voxel_size_angstrom:
         raise UserError(
             f"{paths.even} has a voxel size of {sizes[0]:g} Å but {paths.odd} has {sizes[1]:g} Å. "

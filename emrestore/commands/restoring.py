@@ -36,6 +36,8 @@ def prepare(halves: Halves, model: Model, options: Options) -> tuple[Predictor, 
         notes.append(
             f"The {'model' if size else 'tomogram'} has no voxel size, so none was compared."
         )
+    if halves.split == "pixels":
+        notes.append("In a pixel split, noise that neighbours share counts as signal in the SNR.")
     if predictor.renormalised:
         notes.append(
             "Its values are unlike those that cryoCARE trained on, and were scaled to suit."

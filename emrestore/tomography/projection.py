@@ -14,13 +14,13 @@ from torch.nn.functional import embedding_bag
 from emrestore.contract.geometry import TiltGeometry
 from emrestore.contract.volumes import Box, box_shape, pieces, relative, whole
 
-#: With so many rows in a run, the pixels that neighbouring voxels read stay in the CPU's cache.
-LONGEST_RUN = 64
+# With up to so many rows in a run, the pixels that neighbouring voxels read stay in the cache.
+_LONGEST_RUN = 96
 #: The RMS error of a voxel's place on the images that a run may cost, in pixels.
 RUN_ERROR_PX = 0.025
 # Planes and columns of the voxels that one look-up serves. On the CPU its tensors stay under
 # 2 MB, above which each comes as fresh pages.
-_TILE = {"cpu": (32, 64), "cuda": (128, 1024)}
+_TILE = {"cpu": (40, 64), "cuda": (128, 1024)}
 _NEGLIGIBLE_PX = 1e-6
 
 
@@ -116,24 +116,30 @@ class Projector:
     def _taps(self, strip: Strip, box: Box) -> Iterator[_Taps]:
         planes, columns = _TILE[strip.values.device.type]
         x, ends = np.arange(box[2].start, box[2].stop), [[box[0].start], [box[0].stop]]
-        for y in pieces(box[1], self.run_rows):
+        for y in _even_pieces(box[1], self.run_rows):
             middle = (y.stop - y.start - 1) / 2
             near, far = self.geometry.positions(x, y.start + middle, ends)
             near += 1, -middle - strip.first_row
             far += 1, -middle - strip.first_row
             step = (far - near) / (box[0].stop - box[0].start)
-            for z, part in itertools.product(pieces(box[0], planes), pieces(box[2], columns)):
+            for z, part in itertools.product(_even_pieces(box[0], planes), pieces(box[2], columns)):
                 here = slice(part.start - box[2].start, part.stop - box[2].start)
                 first = near[here] + (z.start - box[0].start) * step[here]
                 yield _tile_taps(strip.values, (z, y, part), first, step[here])
 
 
 def run_rows(geometry: TiltGeometry, error_px: float) -> int:
-    """Give the longest run, a power of two, whose voxels keep within an RMS error."""
+    """Give the longest run whose voxels keep within an RMS error."""
     z, y, x = np.ix_(*(np.linspace(0, size - 1, 9) for size in geometry.shape))
     drift = geometry.positions(x, y + 1, z) - geometry.positions(x, y, z) - (0, 1)
-    longest = math.sqrt(12) * error_px / max(math.sqrt(2 * np.mean(drift**2)), 1e-12)
-    return int(2 ** math.floor(math.log2(min(max(longest, 1), LONGEST_RUN))))
+    # The rows of a run of n are off its middle by the root of (n² - 1) / 12.
+    longest = math.hypot(1, error_px / max(math.sqrt(np.mean(drift**2) / 6), 1e-12))
+    return int(min(max(longest, 1), _LONGEST_RUN))
+
+
+def _even_pieces(side: slice, longest: int) -> list[slice]:
+    length = side.stop - side.start
+    return pieces(side, math.ceil(length / math.ceil(length / longest)))
 
 
 def _tile_taps(

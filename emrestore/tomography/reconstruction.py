@@ -15,12 +15,14 @@ from emrestore.contract.geometry import TiltGeometry
 from emrestore.contract.tilt_series import RampFilter
 from emrestore.contract.volumes import Box, Volume, box_shape, pieces
 from emrestore.tomography.filters import ramp_filter
-from emrestore.tomography.projection import LONGEST_RUN, RUN_ERROR_PX, Projector, Strip, run_rows
+from emrestore.tomography.projection import RUN_ERROR_PX, Projector, Strip, run_rows
 
 # Up to so many voxels times views, an exact result takes a second or two for any geometry.
 _ALWAYS_EXACT = 2**27
 _PIECE_BYTES = 500e6
-_SLAB_PLANES = 64
+# Upright slices need a margin, and have to be turned.
+_TURNING_COST = 1.4
+_BAND_ROWS = _SLAB_PLANES = 64
 _FILTERED_AT_ONCE = {"cpu": 2**18, "cuda": 2**25}
 # IMOD repeats the first and the last row so many times, before it takes the fill.
 _CLAMPED_ROWS = 3
@@ -63,12 +65,12 @@ class Reconstructor:
         if not exact:
             to_upright = _to_upright(geometry)
             upright = geometry.regridded(geometry.shape, np.linalg.inv(to_upright))
-            if run_rows(upright, RUN_ERROR_PX) > 2 * self._projector.run_rows:
+            if run_rows(upright, RUN_ERROR_PX) > _TURNING_COST * self._projector.run_rows:
                 self._projector, self._to_upright = Projector(upright, exact), to_upright
 
     def pieces(self) -> list[Box]:
         """Cut the tomogram into boxes that can be made side by side."""
-        planes, rows, width = self._shape[0], LONGEST_RUN, slice(0, self._shape[2])
+        planes, rows, width = self._shape[0], _BAND_ROWS, slice(0, self._shape[2])
 
         def size(planes: int, rows: int) -> int:
             return self.bytes_needed((slice(0, planes), slice(0, rows), width))
@@ -142,11 +144,11 @@ class Reconstructor:
         weights = along_z[..., None] * along_y[..., None, :]
         taps = torch.tensor(indices.reshape(-1, 16), dtype=torch.int64, device=self._device)
         shares = torch.tensor(weights.reshape(-1, 16)).to(upright)
-        lines = [
-            embedding_bag(taps, one.flatten(0, 1), mode="sum", per_sample_weights=shares)
-            for one in upright
-        ]
-        return torch.stack(lines).view(-1, *box_shape(box))
+        lines = upright.flatten(0, 2)
+        firsts = torch.arange(0, len(lines), len(lines) // len(upright), device=self._device)
+        taps, shares = (taps + firsts[:, None, None]).flatten(0, 1), shares.repeat(len(upright), 1)
+        turned = embedding_bag(taps, lines, mode="sum", per_sample_weights=shares)
+        return turned.view(-1, *box_shape(box))
 
 
 def _to_upright(geometry: TiltGeometry) -> NDArray[np.float64]:
