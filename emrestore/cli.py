@@ -3,6 +3,8 @@
 # Scipion's Python 3.8 has this command too, and must get as far as `_require_engine`.
 from __future__ import annotations
 
+import atexit
+import gc
 import importlib.util
 import sys
 from collections.abc import Sequence
@@ -32,6 +34,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if name != "run" and name not in COMMANDS:
         print(f"emrestore: there is no command {name!r}.\n\n{_usage()}", file=sys.stderr)
         return 2
+    atexit.unregister(_leave_quickly)
+    atexit.register(_leave_quickly)
     try:
         _require_engine()
         outcome = _run_job(Path(rest[0])) if name == "run" else _run(name, _parse(name, rest))
@@ -44,6 +48,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         for line in problem.splitlines():
             print(f"emrestore: {line}", file=sys.stderr)
     return 1 if outcome.problems else 0
+
+
+def _leave_quickly() -> None:
+    """Spare the interpreter's shutdown its many walks over torch's objects, a third of a second."""
+    gc.collect()
+    gc.freeze()
 
 
 def _usage() -> str:

@@ -17,11 +17,12 @@ from numpy.typing import DTypeLike, NDArray
 from emrestore.bindings.mrc.header import mark_unsigned_bytes, set_imod_angles
 from emrestore.bindings.mrc.volume import MrcVolume
 from emrestore.contract.errors import UserError
-from emrestore.contract.volumes import Box, Shape
+from emrestore.contract.volumes import Box, Shape, pieces
 
 Write = Callable[[Box, "NDArray[Any]"], None]
 # Sums over so many values stay exact enough in float32, and in the processor's cache.
-_RUN_VALUES = 2**16
+_RUN_VALUES = 2**17
+_ONES = np.ones(_RUN_VALUES, np.float32)
 
 
 @dataclass(frozen=True)
@@ -102,11 +103,14 @@ def writing(path: Path, layout: Layout) -> Iterator[Write]:
             values = np.rint(values).clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
         if values.shape[2] < shape[2]:
             np.memmap(file, dtype, "r+", offset, shape)[box] = values
-        for z, plane in enumerate(values, box[0].start or 0):
-            plane = np.ascontiguousarray(plane, dtype)
-            statistics.add(plane.reshape(-1))
+        for part in pieces(slice(0, len(values)), max(1, _RUN_VALUES // values[0].size)):
+            planes = np.ascontiguousarray(values[part], dtype)
+            statistics.add(planes.reshape(-1))
             # Whole rows go by a plain write, which is twice as fast as filling mapped pages.
-            if plane.shape[1] == shape[2]:
+            rows_are_whole = planes.shape[2] == shape[2]
+            for z, plane in enumerate(
+                planes if rows_are_whole else (), (box[0].start or 0) + part.start
+            ):
                 start = offset + (z * shape[1] + (box[1].start or 0)) * shape[2] * dtype.itemsize
                 _write_at(file, plane, start)
 
@@ -123,10 +127,10 @@ def writing(path: Path, layout: Layout) -> Iterator[Write]:
         file.write(fields.tobytes() + layout.extended)
 
 
-def stream(path: Path, pieces: Iterable[tuple[Box, NDArray[Any]]], layout: Layout) -> None:
+def stream(path: Path, boxes: Iterable[tuple[Box, NDArray[Any]]], layout: Layout) -> None:
     """Write boxes that cover a file."""
     with writing(path, layout) as write:
-        for box, values in pieces:
+        for box, values in boxes:
             write(box, values)
 
 
@@ -160,14 +164,21 @@ class _Statistics:
         for start in range(0, values.size, _RUN_VALUES):
             run = values[start : start + _RUN_VALUES].astype(np.float32, copy=False)
             least, greatest = float(run.min()), float(run.max())
-            # About one of the values, the sums do not cancel.
-            pivot = float(run[run.size // 2])
-            centred = run - np.float32(pivot)
-            offset = float(np.einsum("i->", centred)) / run.size
-            squares = float(np.einsum("i,i", centred, centred)) - offset**2 * run.size
+            mean, squares = _moments(run)
+            if mean**2 * run.size > 4 * squares:
+                # So far from zero, the sums have cancelled.
+                pivot = np.float32(mean)
+                offset, squares = _moments(run - pivot)
+                mean = float(pivot) + offset
             with self._lock:
                 self.least, self.greatest = min(self.least, least), max(self.greatest, greatest)
-                step, share = pivot + offset - self.mean, run.size / (self.count + run.size)
+                step, share = mean - self.mean, run.size / (self.count + run.size)
                 self.squares += max(squares, 0) + step**2 * self.count * share
                 self.mean += step * share
                 self.count += run.size
+
+
+def _moments(run: NDArray[np.float32]) -> tuple[float, float]:
+    """Give the mean, and the sum of squared deviations."""
+    mean = float(run @ _ONES[: run.size]) / run.size
+    return mean, float(run @ run) - mean**2 * run.size

@@ -181,13 +181,12 @@ class _Maker:
         def work(piece: Box) -> None:
             for box, values in reconstructor.make(piece):
                 volumes = dict(zip(channels, values.cpu().numpy()))
-                for z in range(len(values[0])):
-                    planes = {role: volume[z : z + 1] for role, volume in volumes.items()}
-                    if self._share:
-                        planes["full"] = (planes["even"] + planes["odd"]) * self._share
-                    where = slice(box[0].start + z, box[0].start + z + 1), *box[1:]
-                    for role, plane in planes.items():
-                        writers[role](where, plane + added if added else plane)
+                for role, volume in volumes.items():
+                    writers[role](box, volume + added if added else volume)
+                if self._share:
+                    full = np.add(volumes["even"], volumes["odd"], out=volumes["even"])
+                    plain = self._share == 1 and not added
+                    writers["full"](box, full if plain else full * self._share + added)
 
         added, pieces = settings.scale[0] * settings.scale[1], reconstructor.pieces()
         with contextlib.ExitStack() as stack:

@@ -10,7 +10,7 @@ from emrestore.commands.progress import Meter
 
 _Piece = TypeVar("_Piece")
 _Result = TypeVar("_Result")
-_MEMORY_BYTES = 1.3e9
+_MEMORY_BYTES = 1.1e9
 
 
 def side_by_side(

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +22,7 @@ RUN_ERROR_PX = 0.025
 # 2 MB, above which each comes as fresh pages.
 _TILE = {"cpu": (40, 64), "cuda": (128, 1024)}
 _NEGLIGIBLE_PX = 1e-6
+_KEPT_BYTES = 300 * 10**6
 
 
 class Strip(NamedTuple):
@@ -37,7 +38,6 @@ class Strip(NamedTuple):
 class _Taps(NamedTuple):
     """The sparse matrix from runs of pixels to the runs of voxels in a tile."""
 
-    tile: Box
     #: The place in the strip of each run of pixels.
     starts: Tensor
     #: `(voxel, tap)`, with voxels in x-z order: a run of pixels, and its weight.
@@ -55,13 +55,16 @@ class Projector:
 
     def __init__(self, geometry: TiltGeometry, exact: bool = True) -> None:
         self.geometry = geometry
+        # Without drift, one band of rows has the same taps as the next.
+        self._kept: dict[Hashable, _Taps] = {}
+        self._bytes_to_keep = _KEPT_BYTES if _drift_px(geometry) < 1e-9 else 0
         self.run_rows = run_rows(geometry, _NEGLIGIBLE_PX if exact else RUN_ERROR_PX)
 
     def project(self, volume: Tensor) -> Tensor:
         """Sum a `(z, y, x)` volume along each view's rays, into `(view, y, x)` images."""
         strip = self._empty_strip(volume)
-        for taps in self._taps(strip, whole(self.geometry.shape)):
-            runs = volume[taps.tile].permute(2, 0, 1).flatten(0, 1).contiguous()
+        for tile, taps in self._taps(strip, whole(self.geometry.shape)):
+            runs = volume[tile].permute(2, 0, 1).flatten(0, 1).contiguous()
             indices, order = taps.indices.flatten().sort(stable=True)
             every = torch.arange(len(taps.starts), device=volume.device, dtype=indices.dtype)
             sums = embedding_bag(
@@ -79,19 +82,22 @@ class Projector:
         """Smear `(view, y, x)` images back along their rays, into a `(z, y, x)` volume."""
         strip = self._empty_strip(images)
         self._images_of(strip).copy_(images)
-        return self.back_project_box(strip, whole(self.geometry.shape))[0]
+        return self.back_project_box(strip, whole(self.geometry.shape), images.new_empty(0))[0]
 
-    def back_project_box(self, strip: Strip, box: Box) -> Tensor:
-        """Give `(channel, z, y, x)` voxels, from a strip that has the box's `rows_seen`."""
+    def back_project_box(self, strip: Strip, box: Box, into: Tensor) -> Tensor:
+        """Give `(channel, z, y, x)` voxels, from a strip that has the box's `rows_seen`.
+
+        They take the memory of `into`, which grows if it must.
+        """
         channels, flat = strip.values.shape[3], strip.values.view(-1)
-        result, table = flat.new_empty(channels, *box_shape(box)), flat.new_empty(0)
-        for taps in self._taps(strip, box):
-            z, y, x = relative(taps.tile, box)
+        result, table = into.resize_(channels, *box_shape(box)), flat.new_empty(0)
+        for tile, taps in self._taps(strip, box):
+            z, y, x = relative(tile, box)
             runs = flat.unfold(0, (y.stop - y.start) * channels, channels)
             torch.index_select(runs, 0, taps.starts, out=table.resize_(0))
             sums = embedding_bag(taps.indices, table, mode="sum", per_sample_weights=taps.weights)
             target = result[:, z, y, x].permute(1, 2, 0, 3)
-            target.copy_(sums.view(target.shape[3], -1).T.contiguous().view(target.shape))
+            target.copy_(_transposed(sums.view(target.shape[3], -1)).view(target.shape))
         return result
 
     def rows_seen(self, box: Box) -> slice:
@@ -113,28 +119,52 @@ class Projector:
         rows = slice(-strip.first_row, self.geometry.image_shape[0] - strip.first_row)
         return strip.values[:, 1:-1, rows, 0].transpose(1, 2)
 
-    def _taps(self, strip: Strip, box: Box) -> Iterator[_Taps]:
+    def _taps(self, strip: Strip, box: Box) -> Iterator[tuple[Box, _Taps]]:
         planes, columns = _TILE[strip.values.device.type]
-        x, ends = np.arange(box[2].start, box[2].stop), [[box[0].start], [box[0].stop]]
+        tiles = [*itertools.product(_even_pieces(box[0], planes), pieces(box[2], columns))]
         for y in _even_pieces(box[1], self.run_rows):
-            middle = (y.stop - y.start - 1) / 2
-            near, far = self.geometry.positions(x, y.start + middle, ends)
-            near += 1, -middle - strip.first_row
-            far += 1, -middle - strip.first_row
-            step = (far - near) / (box[0].stop - box[0].start)
-            for z, part in itertools.product(_even_pieces(box[0], planes), pieces(box[2], columns)):
-                here = slice(part.start - box[2].start, part.stop - box[2].start)
-                first = near[here] + (z.start - box[0].start) * step[here]
-                yield _tile_taps(strip.values, (z, y, part), first, step[here])
+            middle, lines = (y.stop - y.start - 1) / 2, None
+            run = y.start - strip.first_row, middle, strip.values.shape, strip.values.device
+            for z, x in tiles:
+                key = (*run, z.start, z.stop, x.start, x.stop)
+                if (taps := self._kept.get(key)) is None:
+                    near, step = lines = lines or self._lines(box, y, strip.first_row)
+                    here = slice(x.start - box[2].start, x.stop - box[2].start)
+                    first = near[here] + (z.start - box[0].start) * step[here]
+                    taps = _tile_taps(strip.values, z.stop - z.start, first, step[here])
+                    if self._bytes_to_keep > 0:
+                        self._kept[key] = taps
+                        self._bytes_to_keep -= sum(tensor.nbytes for tensor in taps)
+                yield (z, y, x), taps
+
+    def _lines(
+        self, box: Box, y: slice, first_row: int
+    ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """Give where in a strip the first plane's runs begin, and how they move with each plane."""
+        x, middle = np.arange(box[2].start, box[2].stop), (y.stop - y.start - 1) / 2
+        near, far = self.geometry.positions(x, y.start + middle, [[box[0].start], [box[0].stop]])
+        step = (far - near) / (box[0].stop - box[0].start)
+        return near + np.array([1, -middle - first_row]), step
 
 
 def run_rows(geometry: TiltGeometry, error_px: float) -> int:
-    """Give the longest run whose voxels keep within an RMS error."""
+    """Give the longest run whose voxels keep within an RMS error of their places."""
+    # The rows of a run of n are off its middle by the root of (n² - 1) / 12.
+    longest = math.hypot(1, math.sqrt(12) * error_px / max(_drift_px(geometry), 1e-12))
+    return int(min(longest, _LONGEST_RUN))
+
+
+def _drift_px(geometry: TiltGeometry) -> float:
+    """Give the RMS by which a step along y is not one row down the images."""
     z, y, x = np.ix_(*(np.linspace(0, size - 1, 9) for size in geometry.shape))
     drift = geometry.positions(x, y + 1, z) - geometry.positions(x, y, z) - (0, 1)
-    # The rows of a run of n are off its middle by the root of (n² - 1) / 12.
-    longest = math.hypot(1, error_px / max(math.sqrt(np.mean(drift**2) / 6), 1e-12))
-    return int(min(max(longest, 1), _LONGEST_RUN))
+    return math.sqrt(2 * np.mean(drift**2))
+
+
+def _transposed(matrix: Tensor) -> Tensor:
+    """Transpose by a channel shuffle, which on the CPU is three times as fast as a plain copy."""
+    pixel = matrix.view(1, 1, 1, -1).permute(0, 3, 1, 2)
+    return torch.channel_shuffle(pixel, len(matrix)).view(-1, len(matrix))
 
 
 def _even_pieces(side: slice, longest: int) -> list[slice]:
@@ -143,11 +173,10 @@ def _even_pieces(side: slice, longest: int) -> list[slice]:
 
 
 def _tile_taps(
-    values: Tensor, tile: Box, first: NDArray[np.float64], step: NDArray[np.float64]
+    values: Tensor, planes: int, first: NDArray[np.float64], step: NDArray[np.float64]
 ) -> _Taps:
     """Interpolate at `(x, view, 2)` columns and rows of a strip, which move by `step` a plane."""
-    planes, device = tile[0].stop - tile[0].start, values.device
-    views, width, height, _ = values.shape
+    (views, width, height, _), device = values.shape, values.device
     last = first + (planes - 1) * step
     corner = np.floor(np.minimum(first, last).min(axis=0) + _NEGLIGIBLE_PX)
     reach = (np.maximum(first, last).max(axis=0) - corner).max(axis=0)
@@ -177,4 +206,4 @@ def _tile_taps(
     offsets = np.add.outer(neighbours, np.arange(views) * columns * rows).astype(np.int32)
     indices = nearest[:, None] + torch.from_numpy(offsets).to(device)
     starts_at = torch.from_numpy(starts.ravel()).to(device)
-    return _Taps(tile, starts_at, indices.flatten(1), torch.cat(weights, dim=1))
+    return _Taps(starts_at, indices.flatten(1), torch.cat(weights, dim=1))

@@ -91,11 +91,15 @@ class Reconstructor:
 
     @torch.inference_mode()
     def make(self, box: Box) -> Iterator[tuple[Box, Tensor]]:
-        """Yield a box's `(channel, z, y, x)` voxels, some planes at a time."""
+        """Yield a box's `(channel, z, y, x)` voxels, some planes at a time.
+
+        Each slab overwrites the one before.
+        """
+        memory = torch.empty(0, device=self._device)
         strip = self._strip(self._projector.rows_seen(self._source(box)))
         for planes in pieces(box[0], _SLAB_PLANES):
             slab = (planes, *box[1:])
-            values = self._projector.back_project_box(strip, self._source(slab))
+            values = self._projector.back_project_box(strip, self._source(slab), memory)
             yield slab, values if self._to_upright is None else self._turned(values, slab)
 
     def _strip(self, rows: slice) -> Strip:

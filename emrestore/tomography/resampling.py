@@ -14,7 +14,7 @@ from torch.nn import functional
 from emrestore.contract.tilt_series import Alignment, reduced_axis
 from emrestore.contract.volumes import Shape, pieces
 
-_PIXELS_AT_ONCE = 2**20
+_PIXELS_AT_ONCE = {"cpu": 2**17, "cuda": 2**24}
 # How many pixels of an edge, to either side, a taper outside it starts from.
 _EDGE_REACH = 7
 
@@ -74,7 +74,7 @@ def transformed_rows(
     size = np.array(image.shape[::-1])[:, None]
     to_grid = (2 * (to_image + np.array([0, 0, margin + 0.5])) - size * (0, 0, 1)) / size
     across = torch.tensor(np.arange(shape[1])[:, None] * to_grid[:, 0]).to(image)
-    for rows in pieces(slice(0, shape[0]), max(1, _PIXELS_AT_ONCE // shape[1])):
+    for rows in pieces(slice(0, shape[0]), max(1, _PIXELS_AT_ONCE[image.device.type] // shape[1])):
         down = np.arange(rows.start, rows.stop)[:, None] * to_grid[:, 1] + to_grid[:, 2]
         grid = torch.tensor(down).to(image).repeat(1, shape[1]).view(1, -1, shape[1], 2)
         values = functional.grid_sample(
