@@ -71,7 +71,7 @@ def read_series(path: Path, binning: int, global_only: bool) -> TiltSeries:
     stack = stacks.beside(path, [path.stem], ("", *stacks.STACK_ENDINGS[:3]))
     if stack is None:
         raise UserError(f"{path} needs its raw stack, {path.stem}.mrc, beside it.")
-    images, shape = stacks.stack_of(stack), read_header(stack).shape
+    images, shape = stacks.stack_of(stack, as_stored=True), read_header(stack).shape
     if aln.raw_shape not in (None, shape) or len(aln.table) + len(aln.dark) != len(images):
         size = f" of a stack of {describe(aln.raw_shape)}" if aln.raw_shape else ""
         raise UserError(
@@ -88,7 +88,7 @@ def read_series(path: Path, binning: int, global_only: bool) -> TiltSeries:
     transforms[sections] = np.concatenate([matrices, shifts[..., 0]], axis=1)
     settings, alignment = stacks.plain_settings(images, angles, transforms, binning)
     settings = replace(settings, excluded=frozenset(dark), thickness=aln.thickness)
-    halves = stacks.halves_beside(stack)
+    halves = stacks.halves_beside(stack, as_stored=True)
     return TiltSeries(stack.stem, path, images, settings, alignment, halves, texts=(path,))
 
 

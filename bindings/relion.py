@@ -142,7 +142,8 @@ def _stack(views: Sequence[Row], label: str) -> Stack:
         return ()
     names = (re.split(r"^(\d{1,9})@", re.sub(r":mrcs?$", "", view.text(label))) for view in views)
     return tuple(
-        Section(views[0].file(parts[-1]), int(parts[1]) - 1 if parts[1:] else 0) for parts in names
+        Section(views[0].file(parts[-1]), int(parts[1]) - 1 if parts[1:] else 0, as_stored=True)
+        for parts in names
     )
 
 

@@ -49,7 +49,8 @@ def read_project(tilt_com: Path, thickness: int | None = None) -> TiltSeries:
     if thickness and tilt.number("THICKNESS") == 0:
         # AreTomo writes 0 when it only aligns.
         tilt = replace(tilt, entries={**tilt.entries, "THICKNESS": [str(thickness)]})
-    if newstack and _is_from_aretomo(tilt, newstack):
+    from_aretomo = bool(newstack and _is_from_aretomo(tilt, newstack))
+    if newstack and from_aretomo:
         tilt, newstack = _mended(tilt, newstack)
         stack = newstack.file("InputFile")
     if newstack and newstack.file("OutputFile").name != aligned.name:
@@ -71,7 +72,7 @@ def read_project(tilt_com: Path, thickness: int | None = None) -> TiltSeries:
         notes.append("The project lacks AdjustOrigin, so its own header may have another origin.")
     if tilt.flag("PARALLEL"):
         notes.append("With PARALLEL, the project's own tomogram is this one's mirror image in z.")
-    images = stack_of(stack)
+    images = stack_of(stack, from_aretomo)
     tables = [step.file(name) for step in steps for name in _TABLES if name in step.entries]
     series = TiltSeries(
         name=re.sub(r"(_st)?(_ali)?$", "", stack.stem) or stack.stem,
@@ -79,7 +80,7 @@ def read_project(tilt_com: Path, thickness: int | None = None) -> TiltSeries:
         full=images,
         reconstruction=settings.reconstruction_of(tilt, stack, len(images)),
         alignment=settings.alignment_of(newstack, stack, len(images)) if newstack else None,
-        halves=halves_beside(stack),
+        halves=halves_beside(stack, from_aretomo),
         texts=(*(step.path for step in steps), *tables),
         notes=tuple(notes),
     )

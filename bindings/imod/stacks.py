@@ -30,12 +30,12 @@ STACK_ENDINGS = (".mrc", ".st", ".mrcs", ".ali")
 _HALF_NAME = re.compile(r"(?i)(.*)_(?:even|evn|odd)([ab]?)")
 
 
-def stack_of(path: Path) -> Stack:
+def stack_of(path: Path, as_stored: bool = False) -> Stack:
     """List a file's images."""
     views = read_header(path).shape[0]
     if views > MAX_VIEWS:
         raise UserError(f"{path} has {views:,} images, over the limit of {MAX_VIEWS:,} views.")
-    return tuple(Section(path, number) for number in range(views))
+    return tuple(Section(path, number, as_stored) for number in range(views))
 
 
 def beside(path: Path, stems: Sequence[str], endings: Sequence[str]) -> Path | None:
@@ -51,7 +51,7 @@ def whole_stem(path: Path) -> str:
     return half[1] + half[2] if half else path.stem
 
 
-def halves_beside(stack: Path) -> tuple[Stack, Stack] | None:
+def halves_beside(stack: Path, as_stored: bool = False) -> tuple[Stack, Stack] | None:
     """Find a stack's even and odd frames, under IMOD's or AreTomo's names."""
     stem, found = stack.stem, []
     # An aligned TS.ali is not the stack that TS_even.mrc is a half of.
@@ -64,7 +64,7 @@ def halves_beside(stack: Path) -> tuple[Stack, Stack] | None:
     # A split of this very stack is not its frames.
     even, odd = (None if not f or earlier_split(read_header(f).labels) else f for f in found)
     if even and odd:
-        return stack_of(even), stack_of(odd)
+        return stack_of(even, as_stored), stack_of(odd, as_stored)
     if even or odd:
         raise UserError(f"{even or odd} lies beside {stack}, but its other half does not.")
     return None
@@ -105,7 +105,7 @@ def write_stack(path: Path, parts: Sequence[Stack], pixel_size_angstrom: float |
     )
     with writing(path, layout) as write:
         for index, sections in enumerate(zip(*parts)):
-            images = [volumes[one.path].imod_image(one.number) for one in sections]
+            images = [volumes[one.path].imod_image(one.number, one.as_stored) for one in sections]
             image = np.sum(images, axis=0, dtype=layout.dtype)
             write((slice(index, index + 1), *whole(image.shape)), image[None])
 
@@ -123,7 +123,7 @@ def check_images(series: TiltSeries) -> None:
     sections = [section for stack in series.stacks for section in stack]
     shapes = {path: read_header(path).shape for path in {section.path for section in sections}}
     size = shapes[first[0].path][1:]
-    for path, number in sections:
+    for path, number, _ in sections:
         if shapes[path][1:] != size:
             raise UserError(
                 f"{first[0].path} has images of {describe(size)} but {path} has "

@@ -36,12 +36,12 @@ class MrcVolume:
         pixels[..., 0::2], pixels[..., 1::2] = packed & 15, packed >> 4
         return pixels[..., : self.shape[2]][(slice(None), slice(None), *box[2:])]
 
-    def imod_image(self, index: int) -> NDArray[Any]:
-        """Read one section with the rows and values that IMOD's programs get."""
+    def imod_image(self, index: int, as_stored: bool = False) -> NDArray[Any]:
+        """Read one section with the values that IMOD gets, and its rows unless `as_stored`."""
         image: NDArray[Any] = self[(slice(index, index + 1),)][0]
         if image.dtype == np.int8:
             image = image.view(np.uint8) ^ np.uint8(128)
-        return image[::-1] if self.header.imod_flips_rows else image
+        return image[::-1] if self.header.imod_flips_rows and not as_stored else image
 
     def extended_header(self) -> bytes:
         """Read the bytes between the header and the voxels."""

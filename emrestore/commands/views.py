@@ -32,8 +32,9 @@ class Views:
         self.shape = self._open(series.stacks[0][0].path).shape[1:]
 
     def read(self, section: Section) -> Tensor:
-        """Read one image, with the rows and values that IMOD would get."""
-        image = self._open(section.path).imod_image(section.number).astype(np.float32, order="C")
+        """Read one image, as the program that aligned it did."""
+        stored = self._open(section.path).imod_image(section.number, section.as_stored)
+        image = stored.astype(np.float32, order="C")
         if not math.isfinite(np.einsum("ij->", image)):
             raise UserError(
                 f"Image {section.number + 1} of {section.path} has values that are not finite. "

@@ -18,6 +18,8 @@ class Section(NamedTuple):
 
     path: Path
     number: int
+    #: True if its alignment is not IMOD's, which turns the rows of Thermo's files over.
+    as_stored: bool = False
 
 
 Stack = Tuple[Section, ...]

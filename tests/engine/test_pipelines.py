@@ -91,6 +91,20 @@ def test_an_aln_file_aligns_its_stack(numbering, tmp_path):
     assert blob_errors(made(write_aln(tmp_path, numbering), tmp_path / "out")).max() < 0.15
 
 
+def test_thermos_rows_are_turned_over_for_imod_and_not_for_aretomo(tmp_path):
+    def mark_as_thermos(path, flip):
+        with mrcfile.mmap(path, "r+") as file:
+            file.data[:] = file.data[:, :: -1 if flip else 1].copy()
+            file.header.exttyp, file.header.nversion = b"FEI2", 20140
+
+    mark_as_thermos(write_project(tmp_path / "imod") / "TS.mrc", flip=True)
+    mark_as_thermos(write_aln(tmp_path / "aretomo", "from 1").with_suffix(".mrc"), flip=False)
+    for name in ("imod", "aretomo"):
+        emrestore.export(tmp_path / name, tmp_path / f"{name}_exported")
+        for source in (name, f"{name}_exported"):
+            assert blob_errors(made(tmp_path / source, tmp_path / f"{source}.mrc")).max() < 0.15
+
+
 def test_aretomos_local_alignment_is_not_dropped_unasked(tmp_path):
     aln = write_aln(tmp_path, "from 1", "\n# Local Alignment\n0 0 1.0 2.0 3.0 4.0 1.0\n")
     with pytest.raises(emrestore.UserError, match="Local Alignment"):
