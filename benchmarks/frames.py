@@ -121,7 +121,8 @@ def independence(arguments, _results):
 
 
 def speed(arguments, results):
-    path, truth = movie(*CASES[0], SEEDS[0], arguments.work)
+    """On the case that both programs can align."""
+    path, truth = movie(*CASES[1], SEEDS[0], arguments.work)
     frame, aligns, wholes = loaded(path).__getitem__, [], []
     for _ in range(3):
         began = time.perf_counter()
@@ -137,7 +138,7 @@ def speed(arguments, results):
         }
     }
     if arguments.peer_python:
-        best = results["accuracy"][0]["peer"]["settings"]
+        best = results["accuracy"][1]["peer"]["settings"]
         settings = [[*best[:3], downsampling] for downsampling in (1, 2, 4)]
         for one, run in zip(settings, peer(path, settings, arguments, repeats=3), strict=True):
             runs[f"peer, downsampled by {one[3]}"] = run

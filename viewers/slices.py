@@ -58,7 +58,7 @@ class BeforeAndAfter(Plotter):
             control.ax.set_visible(not is_flat)
         if is_flat:
             # Radio buttons draw their dots even when hidden.
-            self.plane.ax.set_position([-1, -1, 0.1, 0.1])
+            self.plane.ax.set_position((-1, -1, 0.1, 0.1))
         self.plane.on_clicked(self._choose_plane)
         self.position.on_changed(self._draw)
         self.contrast.on_changed(self._draw)

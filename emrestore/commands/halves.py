@@ -14,12 +14,14 @@ from emrestore.bindings.mrc.writing import Layout
 from emrestore.commands import splitting
 from emrestore.commands.batch import Item, fingerprint, identities
 from emrestore.commands.movie_corrections import Corrections, camera_key
-from emrestore.commands.movie_inputs import Source, View, find_sources
+from emrestore.commands.movie_inputs import Source, View, find_sources, has_movies
 from emrestore.commands.progress import Meter, log
 from emrestore.commands.series import sort_out
 from emrestore.contract.errors import Problems, UserError
 from emrestore.contract.jobs import Outcome
+from emrestore.contract.options.base import Options, flag
 from emrestore.contract.options.halves import DoseOptions, HalvesOptions, MovieOptions
+from emrestore.contract.options.tomography import SplitOptions
 from emrestore.contract.volumes import Shape, describe
 from emrestore.io.atomic import write_bytes
 from emrestore.io.volumes import new_mrc
@@ -33,11 +35,34 @@ _SUMS = {"full": "all frames", "even": "even frames", "odd": "odd frames"}
 
 def run(options: HalvesOptions, outcome: Outcome) -> None:
     """Make the halves of each input."""
-    series, rest = sort_out(options.input, options.kind)
+    kind = (
+        "tilt-series" if options.kind == "auto" and (options.angles or options.xf) else options.kind
+    )
+    # Frames make better halves than the stack that SerialEM has left beside them.
+    framed = [path for path in options.input if kind == "auto" and has_movies(path, options)]
+    series, rest = sort_out([path for path in options.input if path not in framed], kind)
+    rest += framed
+    if rest and kind == "tilt-series" and not all(p.suffix.lower() == ".mdoc" for p in rest):
+        series, rest = series + rest, []
+    if not series:
+        _refuse_unused(options, [SplitOptions], "tilt series without movies")
+    if not rest:
+        _refuse_unused(options, [MovieOptions, DoseOptions], "movies")
     if rest:
         _run_movies(rest, options, outcome)
     if series:
         splitting.run(series, options, outcome)
+
+
+def _refuse_unused(options: HalvesOptions, groups: list[type[Options]], inputs: str) -> None:
+    for group in groups:
+        for field in dataclasses.fields(group):
+            if getattr(options, field.name) != field.default:
+                name = flag("no_" * (field.default is True) + field.name)
+                raise UserError(
+                    f"{name} is for {inputs}, and --input holds none. Leave it out, or say with "
+                    "--kind what the inputs are."
+                )
 
 
 def _run_movies(inputs: list[Path], options: HalvesOptions, outcome: Outcome) -> None:

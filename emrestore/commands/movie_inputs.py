@@ -1,5 +1,6 @@
 """Finding movies and their tilt series, with all the checks that need no frame."""
 
+import contextlib
 import functools
 import os
 import re
@@ -10,13 +11,20 @@ from pathlib import Path, PureWindowsPath
 from emrestore.bindings import serialem
 from emrestore.commands.progress import log
 from emrestore.contract.errors import Problems, UserError
-from emrestore.contract.image_names import MOVIE_ENDING, find_images, stem_of, unique_names
+from emrestore.contract.image_names import (
+    MOVIE_ENDING,
+    MRC_ENDING,
+    find_images,
+    stem_of,
+    unique_names,
+)
 from emrestore.contract.options.halves import HalvesOptions
 from emrestore.contract.volumes import describe
 from emrestore.io.gains import GAIN_ENDING
 from emrestore.io.movies import Movie
 
 _MOVIE_OR_MDOC = re.compile(rf"{MOVIE_ENDING.pattern}|\.mdoc$", re.IGNORECASE)
+_NOT_MOVIES = re.compile(r"\.(st|ali|rec|map)$", re.IGNORECASE)
 _DEFECT_NAME = re.compile(r"defect.*\.txt$", re.IGNORECASE)
 
 
@@ -83,12 +91,25 @@ def find_sources(inputs: Sequence[Path], options: HalvesOptions) -> list[Source]
     if not (sources or problems.messages):
         problems.add("--input holds no movie.")
     problems.raise_any()
+    doubtful = [s.path for s in sources if MRC_ENDING.search(s.path.name)]
+    if doubtful and options.kind == "auto":
+        more = f" and {len(doubtful) - 1} more" * (len(doubtful) > 1)
+        log.info("Taking %s%s as movie frames. --kind says otherwise.", doubtful[0], more)
     # TS_01.mrc.mdoc is the series TS_01.
     stems = [s.path.with_name(s.path.stem) if s.is_series else s.path for s in sources]
     stems = [p if MOVIE_ENDING.search(p.name) else p.with_name(f"{p.name}.mrc") for p in stems]
     for source, name in zip(sources, unique_names(stems), strict=True):
         source.name = name
     return sources
+
+
+def has_movies(folder: Path, options: HalvesOptions) -> bool:
+    """Tell whether a folder, and no eTomo project, has an mdoc whose first movie can be found."""
+    if folder.is_dir() and not any(folder.glob("tilt*.com")):
+        for path in folder.glob("*.mdoc"):
+            with contextlib.suppress(UserError):
+                return bool(_Finder(options).movie_of(serialem.read_mdoc(path).sections[0]))
+    return False
 
 
 class _Finder:
@@ -98,6 +119,11 @@ class _Finder:
     def single(self, movie: Movie) -> Source:
         """Describe a movie, with what an mdoc of its own says."""
         movie.check()
+        if _NOT_MOVIES.search(movie.path.name) and self._options.kind != "movie":
+            raise UserError(
+                f"{movie.path} is not named as a movie, and has no angles beside it. Give "
+                "--angles for a tilt series, or add --kind movie."
+            )
         side, section = movie.path.with_name(f"{movie.path.name}.mdoc"), None
         if side.is_file():
             mdoc = serialem.read_mdoc(side)

@@ -196,7 +196,7 @@ class _Spectra:
         y, x = self.y, self.x
         mixed = y @ values @ x
         moments = [values.sum(1) @ y**2, mixed, mixed, values.sum(0) @ x**2]
-        return 4 * math.pi**2 * np.array(torch.stack(moments).tolist()).reshape(2, 2)
+        return np.array((4 * math.pi**2 * torch.stack(moments).reshape(2, 2)).tolist())
 
 
 def _fixed_pattern(finest: list[Tensor]) -> float:

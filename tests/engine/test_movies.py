@@ -281,3 +281,18 @@ def test_movies_and_tilt_series_may_come_together(tmp_path):
     inputs = [stack, write(tmp_path / "a.mrc", FRAMES)]
     summed, split = emrestore.halves(inputs, tmp_path / "out", split="tilts").items
     assert (summed.figures["views"][0]["frames"], split.figures["halves"]) == (6, "tilts")
+    with pytest.raises(UserError, match="--bin is for movies, and --input holds none"):
+        emrestore.halves(stack, tmp_path / "other", bin=2)
+    with pytest.raises(UserError, match="--exclude is for tilt series without movies"):
+        emrestore.halves(inputs[1], tmp_path / "other", exclude="1")
+    angles = (tmp_path / "TS.rawtlt").rename(tmp_path / "angles.txt")
+    (split,) = emrestore.halves(stack, tmp_path / "other", angles=angles, split="tilts").items
+    assert split.figures["halves"] == "tilts"
+
+
+def test_a_folder_gives_its_movies_before_the_stack_made_from_them(tmp_path, series):
+    write_mdoc(tmp_path / "TS.mrc.mdoc", series)
+    write(tmp_path / "TS.mrc", FRAMES[:4])
+    np.savetxt(tmp_path / "TS.rawtlt", [-3, 0, 3, 6])
+    (record,) = emrestore.halves(tmp_path, tmp_path / "out").items
+    assert record.figures["shape"] == (4, 32, 80)
