@@ -97,7 +97,7 @@ def at_its_best(denoise, strengths, tuning, noisy, clean):
 
 
 def vnc(arguments):
-    """Train on six sections, and score the middles of two others. Slow scans are 25 times as long."""
+    """Train on six sections, and score the middles of two others. Slow is 25 times slower."""
     clean, rng = np.load(arguments.data / "sem/vnc_sstem.npz")["raw"], np.random.default_rng(3)
     sigma, alpha, correlation = VNC_NOISE.values()
     fast = [add_noise(image, sigma, alpha, correlation, rng) for image in clean]

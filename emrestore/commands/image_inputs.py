@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from emrestore.bindings.imod.settings import check_count
+from emrestore.bindings.imod.tables import read_angles
 from emrestore.commands.image_files import open_inputs
 from emrestore.commands.progress import log
 from emrestore.commands.scenes import Named, Pairing, Scene
+from emrestore.commands.series import angles_beside
 from emrestore.contract import image_names
 from emrestore.contract.checks import sizes_agree
 from emrestore.contract.errors import Problems, UserError
@@ -126,8 +129,12 @@ def _check_same_size(first: Image, second: Image) -> None:
 
 
 def _angles_file(image: Image, options: TrainOptions) -> Path | None:
-    return None
+    if options.angles or image.shape[0] == 1:
+        return options.angles
+    return angles_beside(image.path)
 
 
-def _order(image: Image, angles: Path) -> tuple[int, ...]:
-    return ()
+def _order(image: Image, path: Path) -> tuple[int, ...]:
+    angles = read_angles(path)
+    check_count(path, len(angles), image.path, image.shape[0])
+    return tuple(angles.argsort(kind="stable").tolist())

@@ -103,6 +103,7 @@ def ready_model(
         path = training.model_path
     elif (
         options.mask
+        or options.target
         or options.only(TrainingOptions) != TrainingOptions(seed=options.seed)
         or options.only(MaskingOptions) != MaskingOptions()
     ):

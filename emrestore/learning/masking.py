@@ -33,6 +33,11 @@ class BlindSpot:
         sides = "×".join("all" if reach is None else str(2 * reach + 1) for reach in self.reach)
         return f"{'a cross of ' * self.cross}{sides} pixels"
 
+    @property
+    def is_square(self) -> bool:
+        """Whether it is the same along y and x."""
+        return self.reach[-1] == self.reach[-2]
+
     def cell(self, spacing: int) -> tuple[int | None, ...]:
         """Give the sides of the cells that hold one spot each. `spacing` is that of lone pixels."""
         return tuple(None if reach is None else spacing + 2 * reach for reach in self.reach)

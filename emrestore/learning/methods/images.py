@@ -75,7 +75,9 @@ class ImageMethod:
     visits = 60
     applied_to: Any = "mean"
 
-    def __init__(self, setup: Setup, paper: Paper | None, description: str) -> None:
+    def __init__(
+        self, setup: Setup, paper: Paper | None, description: str, may_transpose: bool = True
+    ) -> None:
         self.setup, self._paper, self.description = setup, paper, description
         options, axes = setup.options, setup.axes
         self._architecture = _ARCHITECTURES[axes]
@@ -85,6 +87,8 @@ class ImageMethod:
         if paper:
             self._architecture = {"name": "unet", "axes": axes, "depth": 2, **paper.network}
             side, batch, self._turns = paper.patch, paper.batch, paper.turns
+        if not may_transpose:
+            self._turns = self._turns.replace("transpose", "")
         if setup.start:
             self._architecture = setup.start.info.architecture
         network = new_network(self._architecture, setup.start, options.seed)

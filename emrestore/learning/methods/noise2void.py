@@ -36,7 +36,9 @@ class Plain(ImageMethod):
 
     def __init__(self, setup: Setup, spot: BlindSpot, scheme: str, radius: int) -> None:
         paper = _PAPER[setup.axes] if setup.is_paper else None
-        super().__init__(setup, paper, f"plain Noise2Void ({scheme}), hiding {spot}")
+        super().__init__(
+            setup, paper, f"plain Noise2Void ({scheme}), hiding {spot}", spot.is_square
+        )
         self._spot, self._scheme, self._radius = spot, scheme, radius
         # The thesis scores one pixel in 64. Our recipe has far fewer steps, so it scores more.
         self._spacing = {2: 8, 3: 4}[setup.axes] if paper else {2: 5, 3: 3}[setup.axes]
@@ -67,7 +69,9 @@ class Posterior(ImageMethod):
     _MOST_NOISE = 6.0
 
     def __init__(self, setup: Setup, spot: BlindSpot) -> None:
-        super().__init__(setup, None, f"Noise2Void with a noise model, hiding {spot}")
+        super().__init__(
+            setup, None, f"Noise2Void with a noise model, hiding {spot}", spot.is_square
+        )
         self._spot = spot
         narrow = sum(reach is not None for reach in spot.reach)
         self._spacing = {1: 6, 2: 4, 3: 3}[narrow]

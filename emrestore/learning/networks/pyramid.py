@@ -85,7 +85,7 @@ def local_mean(images: Tensor, seen: Tensor) -> Tensor:
 def _checkerboard(blocks: Tensor) -> Tensor:
     """Find the lasting differences between the pixels of 2×2 blocks, which are channels here.
 
-    Each has weights of its own, and the loss hardly notices if they disagree a little. The eye does.
+    Each has its own weights, and the loss hardly notices if they disagree a little. The eye does.
     """
     ones = torch.ones_like(blocks[:1, :1])
     differences = (blocks - blocks.mean(1, keepdim=True)).contiguous()
