@@ -97,7 +97,7 @@ def at_its_best(denoise, strengths, tuning, noisy, clean):
 
 
 def vnc(arguments):
-    """Train on six sections, and score the middles of two others. Slow is 25 times slower."""
+    """Train on six sections, and score the middles of two others."""
     clean, rng = np.load(arguments.data / "sem/vnc_sstem.npz")["raw"], np.random.default_rng(3)
     sigma, alpha, correlation = VNC_NOISE.values()
     fast = [add_noise(image, sigma, alpha, correlation, rng) for image in clean]
@@ -109,7 +109,7 @@ def vnc(arguments):
         "plain": {"masking": "ups"},
         "care": {"target": slow},
     }.items():
-        model, cost = trained(fast[:6], 120, **options)
+        model, cost = trained(fast[:6], 90, **options)
         results[name] = scores(restored(model, noisy), truth) | cost
 
     def informed(image, strength):
@@ -168,7 +168,7 @@ def prediction(arguments):
     path = write_noise(arguments.work / "4096.tif", (4096, 4096))
     command = [arguments.peer_python, HERE / "careamics_driver.py", "predict", path]
     results = {"cores": len(arguments.cores), "emrestore": predict(arguments, path)}
-    for tile in (256, 512, 1024):
+    for tile in (512, 1024):
         theirs = [*command, arguments.work / "careamics", "--tile", tile]
         results[f"careamics_tile_{tile}"] = measures.timed(theirs, arguments.cores)
     return results

@@ -11,10 +11,10 @@ from emrestore.learning.masking import BlindSpot
 from emrestore.learning.planes import Array, blocks_of, finest_detail
 from emrestore.sem.noise import LAGS, MAX_IMAGES, NoiseModel, estimate_noise
 
-# A correlation counts if it is above this, and above this share of the strongest.
-_LEAST_CORRELATION, _LEAST_SHARE = 0.06, 0.25
+# A correlation counts from this share of the strongest on, but the threshold stays within these.
+_LEAST_SHARE, _THRESHOLDS = 0.25, (0.06, 0.11)
 # The noise must end this soon along one axis, or the specimen is hidden with it.
-_MOST_REACH, _MOST_CORRELATION = 2, 0.65
+_MOST_REACH, _MOST_CORRELATION = {2: 2, 3: 1}, 0.65
 _BLOCK = 16
 
 
@@ -34,7 +34,9 @@ class ImageNoise:
     def reach(self) -> list[int]:
         """The last lag that counts, along each axis."""
         sizes = np.abs(self.correlations)
-        counts = sizes > max(_LEAST_CORRELATION, _LEAST_SHARE * sizes.max())
+        # A volume has so little contrast that even a weak correlation would pass for structure.
+        share = _LEAST_SHARE * (len(sizes) == 2)
+        counts = sizes > np.clip(share * sizes.max(), *_THRESHOLDS)
         reach: list[int] = (counts * np.arange(1, LAGS + 1)).max(1).tolist()
         return reach
 
@@ -47,7 +49,8 @@ class ImageNoise:
     def can_be_hidden(self) -> bool:
         """Whether a blind spot can cover the noise and leave something to learn from."""
         axes = zip(self.reach, self.correlations, strict=True)
-        return any(reach <= _MOST_REACH and lags[0] < _MOST_CORRELATION for reach, lags in axes)
+        most = _MOST_REACH[len(self.correlations)]
+        return any(reach <= most and lags[0] < _MOST_CORRELATION for reach, lags in axes)
 
     @property
     def blind_spot(self) -> BlindSpot:

@@ -50,6 +50,15 @@ class BlindSpot:
             hidden = hidden | _widened(scored if self.cross else hidden, axis, reach or 0)
         return scored, hidden
 
+    def ripple(self, like: Tensor) -> Tensor:
+        """Give a pattern of ±1 that has one sign at any spot's centre, and the other beside it."""
+        signs = torch.ones_like(like[:1])
+        for axis, reach in enumerate(self.reach, start=2):
+            if reach is not None:
+                odd = torch.arange(like.shape[axis], device=like.device) // (reach + 1) % 2
+                signs = signs * (1 - 2 * odd).view(-1, *[1] * (like.ndim - axis - 1))
+        return signs
+
     def _stratified(
         self, shape: Shape, cell: tuple[int | None, ...], generator: torch.Generator
     ) -> Tensor:

@@ -112,3 +112,11 @@ def test_only_bell_shaped_noise_counts_as_gaussian():
         noisy(clean, sigma=1).round(),
     ):
         assert not measure_noise([np.float32(other)]).is_gaussian
+
+
+@pytest.mark.parametrize("reach", [(0, 0), (1, 1), (0, None), (None, 1, None)])
+def test_the_ripple_changes_sign_just_outside_any_spot(reach):
+    ripple = BlindSpot(reach).ripple(torch.empty(3, 1, *[12] * len(reach)))
+    for axis, one in enumerate(reach, start=2):
+        beside = ripple.roll(1 + (one or 0), axis)
+        assert torch.equal(beside, ripple if one is None else -ripple)

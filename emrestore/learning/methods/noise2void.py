@@ -94,9 +94,21 @@ class Posterior(ImageMethod):
             errors = errors * (doubt.detach() / 2).exp()
         if fraction is None or fraction >= self._FIRST_TAUGHT:
             most = self._MOST_NOISE * noise.sqrt()
-            removed = (residual * (-doubt).exp().clamp(max=1)).clamp(-most, most)
+            share = torch.minimum((-doubt).exp(), self._most_removed(images, hidden, mean))
+            removed = (residual * share).clamp(-most, most)
             errors = errors + (self.network(images) - (images - removed).detach()).square() / noise
         return _scored_mean(errors, weights)
+
+    @torch.no_grad()
+    def _most_removed(self, images: Tensor, hidden: Tensor, mean: Tensor) -> Tensor:
+        """Limit the share of a pixel's deviation that counts as noise, so that no ripple inverts.
+
+        A blind prediction turns a ripple as fine as its spot upside down, which shows as stripes
+        or a checkerboard. The pixel's own value must at least cancel that.
+        """
+        ripple = self._spot.ripple(images) * (self.setup.noise.model.sd / 2)
+        moved = cast(PyramidNet, self.network).with_doubt(images + ripple, hidden)[0]
+        return 1 / (1 - ((moved - mean) / ripple).clamp(max=0))
 
 
 class Recorrupting(ImageMethod):
@@ -145,8 +157,8 @@ def choose_noise2void(
             )
     elif not noise.can_be_hidden or (axes == 3 and noise.share_where_flat < 0.1):
         raise UserError(
-            f"The noise of {name} is correlated too far in every direction, as after a low-pass "
-            "filter or an enlargement, or there is next to none. Noise2Void would return it as "
+            f"The noise of {name} is correlated too far in every direction, as by interpolation "
+            "or a low-pass filter, or there is next to none. Noise2Void would return it as "
             f"structure. {_HALVES_INSTEAD[axes]}"
         )
     elif noise.share_where_flat < 0.1:
