@@ -174,7 +174,7 @@ def denoising(data):
 
 def large_view(data, side, sigma=1.5):
     view = next(blurred(tissues(data)["nerve cord"], Blur.round(sigma)))
-    return np.pad(view, (0, side - len(view)), "symmetric")
+    return np.pad(view, (0, side), "symmetric")[:side, :side]
 
 
 def as_bytes(view, rng):
@@ -193,7 +193,7 @@ def speed(data):
             times.append(time.perf_counter() - began)
         return min(times)
 
-    for side, patch in ((1188, 5), (1188, 9), (2048, 5)):
+    for side, patch in ((512, 5), (1188, 5), (1188, 9), (2048, 5)):
         scan = as_bytes(large_view(data, side), np.random.default_rng(5)).astype(np.float32)
         peer = seconds(partial(restoration.denoise_nl_means, scan, patch, 5, 10, sigma=13))
         for threads in (1, 2):

@@ -56,7 +56,7 @@ class Prior:
         signal = filters.specimen * filters.transfer**2 / spectra.noise_variance
         noise_contrast = float((contrast * filters.colour).mean()) + 1e-20
         return cls(
-            smoothing * math.exp(1.36 + 0.27 * band + 0.07 * band**2 + 0.11 * steepness - power),
+            smoothing * math.exp(1.24 + 0.34 * band + 0.07 * band**2 + 0.11 * steepness - power),
             math.exp(2.02 - 0.22 * band),
             0.05 + 0.95 * band + 0.41 * steepness,
             noise_contrast,

@@ -73,7 +73,7 @@ class NoiseModel:
 
 @dataclass(frozen=True)
 class _Blocks:
-    #: `(n, side, side)` squared cosine coefficients, and the `(n,)` means and variances of the levels.
+    #: `(n, side, side)` squared cosine coefficients, and the levels' means and variances.
     power: Image
     level: Image
     spread: Image

@@ -140,7 +140,7 @@ def _settled(
         clean = textures < np.hypot(_MAX_TEXTURE, from_noise)
         own = np.sqrt(np.maximum(0, textures**2 - from_noise**2))
         if on_target and clean.any():
-            clean &= textures < max(0.02, 1.7 * np.percentile(textures[clean], 25))
+            clean &= textures < max(0.02, 1.45 * np.percentile(textures[clean], 25))
         if clean.sum() < _LEAST_EDGES:
             return None
         fit = EdgeFit(image, edges[clean], gaussian_step, detector)
@@ -250,7 +250,8 @@ def _pooled(fit: EdgeFit, sigma: float, rounds: int) -> Width:
         cosine, sine = axes @ terms[1:]
         angle = math.degrees(math.atan2(sine, cosine)) / 2 % 180
         blur = Blur(math.sqrt(mean + swing), math.sqrt(max(mean - swing, mean / 8)), angle)
-    error = math.sqrt(covariance[0, 0]) / (2 * sigma)
+    # Faint texture and the choice of edges leave a bias of about 0.3% on simulated targets.
+    error = math.hypot(math.sqrt(covariance[0, 0]) / (2 * sigma), 0.003 * sigma)
     return Width(sigma, error, blur, design.shape[1], each, weights)
 
 
