@@ -66,11 +66,14 @@ def outline(image: Image, noise_density: float) -> Outline | None:
     """
     for smoothing in (1, 1.5, 2.2, 3.3, 5, 7.5):
         smooth = ndimage.gaussian_filter(image, smoothing)
-        if smooth.min() == smooth.max():
+        # A few very bright pixels would take one of the two levels for themselves.
+        sample = smooth[::2, ::2].astype(float)
+        sample = sample.clip(*np.percentile(sample, (0.5, 99.5)))
+        if sample.min() == sample.max():
             return None
-        threshold = filters.threshold_otsu(smooth)
+        threshold = filters.threshold_otsu(sample)
         dark, bright = (
-            float(smooth[side].mean()) for side in (smooth <= threshold, smooth > threshold)
+            float(sample[side].mean()) for side in (sample <= threshold, sample > threshold)
         )
         noisiness = noise_density / (bright - dark) ** 2
         if 12 * math.sqrt(noisiness / (4 * math.pi)) < smoothing:

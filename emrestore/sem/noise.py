@@ -83,10 +83,13 @@ class _Blocks:
     redundancy: float
 
 
-def estimate_noise(images: Iterable[Image]) -> NoiseModel:
-    """Measure the noise that some 2D images share. Only the first `MAX_IMAGES` are read."""
+def estimate_noise(images: Iterable[Image], blocks: int = _MAX_BLOCKS) -> NoiseModel:
+    """Measure the noise that some 2D images share. Only the first `MAX_IMAGES` are read.
+
+    Fewer `blocks` are quicker and less exact.
+    """
     chosen = list(itertools.islice(images, MAX_IMAGES))
-    budget = _MAX_BLOCKS // math.isqrt(len(chosen))
+    budget = blocks // math.isqrt(len(chosen))
     return _fit([_blocks(image, image, _at_limits(image), budget) for image in chosen], _BAND)
 
 
@@ -103,6 +106,20 @@ def noise_from_repeats(scans: Sequence[Image], shifts: Sequence[Shift]) -> Noise
         noise, level = (first - second) / math.sqrt(2), (first + second) / 2
         parts.append(_blocks(noise, level, limits, _MAX_BLOCKS // math.isqrt(len(pairs))))
     return _fit(parts, _DIFFERENCE_BAND)
+
+
+def find_spikes(image: Image, noise: NoiseModel) -> Image:
+    """Mark lone pixels that stand out from their neighbours far more than noise or blur allow."""
+    limit = 10 * math.sqrt(max(noise.sd**2, noise.least_variance))
+    steep = np.abs(np.diff(image[1:-1], axis=1)) > limit
+    y, x = (axis + 1 for axis in np.nonzero(steep[:, 1:] & steep[:, :-1]))
+    around = np.stack(
+        [image[y + v - 1, x + u - 1] for v, u in np.ndindex(3, 3) if (v, u) != (1, 1)]
+    )
+    low, high = around.min(0), around.max(0)
+    spikes = np.zeros(image.shape, bool)
+    spikes[y, x] = np.maximum(image[y, x] - high, low - image[y, x]) > limit + 8 * (high - low)
+    return spikes
 
 
 def _at_limits(image: Image) -> Image:
@@ -129,8 +146,7 @@ def _blocks(values: Image, levels: Image, limits: Any, budget: int) -> _Blocks:
     # Padding, masks and lettering have lines of one value, which noise has not.
     pixels = np.ascontiguousarray(blocks.reshape(-1, _SIDE**2).T).reshape(_SIDE, _SIDE, -1)
     noisy = (pixels != pixels[:1]).any(0).all(0) & (pixels != pixels[:, :1]).any(1).all(0)
-    power = np.square(blocks.reshape(-1, _SIDE**2)[noisy] @ np.kron(_COSINES, _COSINES).T)
-    power = power.reshape(-1, _SIDE, _SIDE).astype(np.float64)
+    power = np.square(_COSINES @ blocks.reshape(-1, _SIDE, _SIDE)[noisy] @ _COSINES.T, dtype=float)
     return _Blocks(power, level[noisy], spread[noisy], clipped[noisy], max(1, (_SIDE / step) ** 2))
 
 
@@ -154,6 +170,10 @@ def _fit(parts: Sequence[_Blocks], band: int) -> NoiseModel:
         pooled = np.sum([power[members].sum(0) / energy[members].mean() for members in flat], 0)
         across, along = _factors(pooled, band)
         spectrum = np.outer(across, along)
+    if _correlations(across, 0)[0] > 0.9 or _correlations(along, 0)[0] > 0.97:
+        # That is a smooth specimen with no noise on it but rounding, as simulations have.
+        finest = float(np.median(power[:, band:, band:].mean((1, 2)))) + 1e-12 * float(power.mean())
+        return NoiseModel(math.sqrt(finest), finest, 0.0, finest, (0.0,) * LAGS, (0.0,) * LAGS)
     energy = power[:, high] @ (1 / spectrum[high]) / high.sum()
 
     counts = np.array([len(members) / redundancy for members in flat])

@@ -58,7 +58,11 @@ class NonLocalMeans:
                 result, probed = (_mean(*each, weight) for each in votes)
                 risk = (result - scan) ** 2 + 2 / _PROBE * noise * (probed - result)
                 risks[replace(trial, own_weight=weight)] = float((risk * counted).sum())
-        return min(risks, key=risks.__getitem__)
+            best = min(risks, key=risks.__getitem__)
+            # In texture, where a pixel's own vote prevails, h matters little.
+            if best.own_weight > 16:
+                break
+        return best
 
     def _votes(self, scan: Tensor, filters: Filters) -> tuple[Tensor, Tensor, Tensor]:
         """Give each pixel's own vote, its neighbours' weighted sum, and the sum of the weights."""

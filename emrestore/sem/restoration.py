@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from emrestore.contract.errors import UserError
@@ -25,7 +26,7 @@ from emrestore.sem.canvas import (
     on_canvas,
 )
 from emrestore.sem.deconvolution import Energy, Prior
-from emrestore.sem.noise import NoiseModel, NoNoiseError, estimate_noise
+from emrestore.sem.noise import NoiseModel, NoNoiseError, estimate_noise, find_spikes
 from emrestore.sem.nonlocal_means import NonLocalMeans
 from emrestore.sem.registration import Image
 from emrestore.sem.spectra import fit_spectra, taper
@@ -34,7 +35,7 @@ _BYTES_A_PIXEL = 300
 # On the CPU, a tile that stays in the cache is worth its margins.
 _CACHED_PIXELS = 420**2
 _WHOLE_SIDE = 2048
-_TRIAL_SIDE, _TRIAL_MARGIN = 64, 6
+_TRIAL_SIDE, _TRIAL_MARGIN = 48, 6
 
 
 def spread_boxes(shape: Shape, side: int, most: int, overlap: int = 1) -> list[Box]:
@@ -59,6 +60,8 @@ class Restorer:
     The work is done on levels less their mean, in units of the noise, whatever the scan's own are.
     """
 
+    # BLAS gains nothing on these small fits, and its threads then spin in the way of torch's.
+    @ThreadpoolController().wrap(limits=1, user_api="blas")
     def __init__(
         self,
         scan: Volume,
@@ -71,13 +74,15 @@ class Restorer:
         self._scan, self._device, self._padding = scan, device, _padding_value(scan)
         large = math.prod(scan.shape) > _WHOLE_SIDE**2
         boxes = spread_boxes(scan.shape, _WHOLE_SIDE // 4, 4) if large else [whole(scan.shape)]
-        measured = noise or estimate_noise(self._finite(box) for box in boxes)
+        count = min(8000, max(3000, math.prod(scan.shape) // 144))
+        measured = self.noise = noise or estimate_noise(map(self._finite, boxes), count)
 
         side = min(512, max(96, 32 * math.ceil(blur.major if blur else 0)))
-        blocks, known = self._sample(side, max(3, 768 // side), 2)
+        blocks, known = self._sample(side, max(3, 576 // side), 2)
         self._offset = float(blocks[known].mean())
         # Rounding errors are all the noise of a simulated image, and too little to divide by.
-        least = (1e-3 * float(blocks[known].std())) ** 2 + 1e-30
+        least = (2e-3 * float(blocks[known].std())) ** 2 + 1e-30
+        least = max(least, 1 / 12) if np.array_equal(blocks, blocks.round()) else least
         measured = replace(measured, least_variance=max(measured.least_variance, least))
         weights = known * taper(blocks.shape[1:]) ** 2
         self._unit = math.sqrt((measured.variance(blocks) * weights).mean())
@@ -178,8 +183,8 @@ class Restorer:
 
     def _read(self, box: Box) -> tuple[Image, Image]:
         values = self._finite(box)
-        padding = find_padding(values, self._padding)
-        return filled(values, padding), ~padding
+        missing = find_padding(values, self._padding) | find_spikes(values, self.noise)
+        return filled(values, missing), ~missing
 
     def _finite(self, box: Box) -> Image:
         values = np.asarray(self._scan[box], float)

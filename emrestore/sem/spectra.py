@@ -6,7 +6,6 @@ Frequencies are in radians a pixel. White noise of variance v has a power of v.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 from scipy import fft, linalg, optimize
@@ -16,7 +15,8 @@ from emrestore.sem.blur import Blur
 from emrestore.sem.noise import NoiseModel
 from emrestore.sem.registration import Image, frequencies
 
-_SLOPES, _SUSPECT_SLOPE = (1.0, 6.0), 1.8
+_SUSPECT_SLOPE = 1.8
+_MOST_GAIN, _MOST_DOUBTFUL_GAIN = 30, 2
 _RINGS, _SECTORS = 48, 8
 
 
@@ -66,70 +66,90 @@ def taper(shape: Shape) -> Image:
 
 
 def fit_spectra(blocks: Image, noise: NoiseModel, blur: Blur | None, doubt_noise: bool) -> Spectra:
-    """Fit `(n, y, x)` blocks of a scan by Whittle's likelihood. Without a `blur`, fit that too.
+    """Fit `(n, y, x)` blocks of a scan. Without a `blur`, fit that too.
 
     The blocks are in units of the noise under their `taper`. In one image, specimen that reaches
     the highest frequencies passes for noise. With `doubt_noise`, the fit may give some back.
     """
-    shape = blocks.shape[1:]
-    window = taper(shape)
-    centred = blocks - (blocks * window).sum((1, 2), keepdims=True) / window.sum()
-    periodogram = (np.abs(fft.rfft2(centred * window)) ** 2).mean(0) / window.size
-    ky, kx = frequencies(shape)
-    squared = ky**2 + kx**2
-    ring = (_RINGS * (squared / np.pi**2) ** 0.3).astype(int)
-    cell = ring * _SECTORS + (np.arctan2(ky, kx) / np.pi % 1 * _SECTORS).astype(int) % _SECTORS
-    cells = np.unique(cell[squared > 0], return_inverse=True)[1]
-    counts = np.bincount(cells)
-
-    def pooled(values: Image) -> Image:
-        return np.bincount(cells, np.broadcast_to(values, squared.shape)[squared > 0]) / counts
-
-    power, squares = pooled(periodogram), pooled(squared)
-    passed = pooled((blur or Blur()).transfer(shape) ** 2)
-    colours = _autoregressive(noise.across, ky), _autoregressive(noise.along, kx)
-    floor = pooled(colours[0] * colours[1])
-    # The noise may change by a factor, and by a power of its colour along each axis.
-    changes = np.array([np.ones(len(floor)), *(pooled(np.log(colour)) for colour in colours)])
-
-    def misfit(guess: Image, votes: Image) -> tuple[float, Image]:
-        level, log_knee, slope, spread = guess[:4]
-        bent = squares + math.exp(2 * log_knee)
-        signal = (
-            np.exp(level - slope / 2 * np.log(bent) - spread * squares * (passed > 1e-12)) * passed
-        )
-        background = floor * np.exp(guess[4:] @ changes)
-        model = signal + background
-        slopes = np.ones(len(bent)), slope * (squares / bent - 1), -np.log(bent) / 2, -squares
-        pull = votes * (1 - power / model) / model
-        gradient = np.concatenate([signal * slopes, background * changes]) @ pull
-        return float(votes @ (np.log(model) + power / model)), gradient
-
-    start = math.log(np.max(power * squares**1.5 * (squares < 0.3)) + 1e-6)
-    noise_bounds = [(-2, 0), (-1, 0), (-1, 0.5)] if doubt_noise else [(0, 0)] * 3
-
-    def best(votes: Image, slopes: tuple[float, float], spreads: tuple[float, float]) -> Any:
-        bounds = [(start - 25, start + 25), (-5, 0.5), slopes, spreads, *noise_bounds]
-        guess = [start, -2.5, 3, spreads[0], 0, 0, 0]
-        return optimize.minimize(
-            misfit, guess, (votes,), jac=True, bounds=bounds, options={"ftol": 1e-11}
-        )
-
-    # Where noise is all there is, small faults of its model would outvote the specimen.
-    votes = np.minimum(counts, 12) / np.minimum(counts, 12).sum()
-    found, too_sharp = best(votes, _SLOPES, (0, 0 if blur else 1000)), False
-    if blur and found.x[2] < _SUSPECT_SLOPE:
-        too_sharp = best(votes, _SLOPES, (-0.4 * blur.minor**2,) * 2).fun < found.fun - 0.003
+    power = _Periodogram(blocks, noise)
+    misfit, terms = power.fit(blur, doubt_noise)
+    too_sharp = False
+    if blur:
+        # Too wide a blur is made up for by a specimen of unlikely sharpness, or cannot be at all.
+        factor, margin = (0.75, 0.003) if terms[2] < _SUSPECT_SLOPE else (0.25, 0.1)
+        narrower = Blur(factor * blur.major, factor * blur.minor, blur.angle_deg)
+        too_sharp = power.fit(narrower, doubt_noise)[0] < misfit - margin
     if too_sharp:
-        # Detail that this blur cannot have passed must not be taken for a very strong specimen.
-        noise_bounds = [(0, 0)] * 3
-        found = best(votes * (passed >= min(0.5, passed.max())), (3, _SLOPES[1]), (0, 0))
-    level, log_knee, slope, spread, log_share, *powers = found.x.tolist()
+        terms = power.fit(blur, doubt_noise=False, cautious=True)[1]
+    level, log_knee, slope, spread, log_share, *powers = terms
     (gain_y, across), (gain_x, along) = map(_raised, (noise.across, noise.along), powers)
-    share = math.exp(log_share) * gain_y * gain_x
+    share, knee = math.exp(log_share) * gain_y * gain_x, math.exp(log_knee)
+    if blur:
+        # No fit may have the deconvolution amplify a frequency beyond reason.
+        most, transfer = _MOST_DOUBTFUL_GAIN if too_sharp else _MOST_GAIN, power.passed(blur) ** 0.5
+        ratio = math.exp(level) * (power.squares + knee**2) ** (-slope / 2) / (share * power.floor)
+        level -= math.log(max(1, np.max(ratio * transfer * (1 / most - transfer))))
     noise = replace(noise.scaled(share), across=across, along=along)
-    blur = blur or Blur.round(math.sqrt(spread))
-    return Spectra(noise, share, level, math.exp(log_knee), slope, blur, bool(too_sharp))
+    return Spectra(noise, share, level, knee, slope, blur or Blur.round(spread**0.5), too_sharp)
+
+
+class _Periodogram:
+    """The power of some blocks, pooled in rings and sectors."""
+
+    def __init__(self, blocks: Image, noise: NoiseModel) -> None:
+        self._shape = blocks.shape[1:]
+        window, (ky, kx) = taper(self._shape), frequencies(self._shape)
+        centred = blocks - (blocks * window).sum((1, 2), keepdims=True) / window.sum()
+        squared = ky**2 + kx**2
+        ring = (_RINGS * (squared / np.pi**2) ** 0.3).astype(int)
+        sector = (np.arctan2(ky, kx) / np.pi % 1 * _SECTORS).astype(int) % _SECTORS
+        self._cells = np.unique((ring * _SECTORS + sector).ravel()[1:], return_inverse=True)[1]
+        self._counts = np.bincount(self._cells)
+        self._power = self._pooled((np.abs(fft.rfft2(centred * window)) ** 2).mean(0) / window.size)
+        colours = np.broadcast_arrays(*map(_autoregressive, (noise.across, noise.along), (ky, kx)))
+        #: Each cell's squared frequency, and its noise.
+        self.squares, self.floor = self._pooled(squared), self._pooled(colours[0] * colours[1])
+        # The noise may change by a factor, and by a power of its colour along each axis.
+        self._changes = np.array([self.floor**0, *map(self._pooled, np.log(colours))])
+
+    def passed(self, blur: Blur) -> Image:
+        """Give the share of each cell's power that a blur lets through."""
+        return self._pooled(blur.transfer(self._shape) ** 2)
+
+    def fit(
+        self, blur: Blur | None, doubt_noise: bool, cautious: bool = False
+    ) -> tuple[float, list[float]]:
+        """Maximise Whittle's likelihood. A `cautious` fit heeds only what the blur leaves intact.
+
+        Gives the misfit, and the level, log knee, slope, a further blur's variance and `_changes`.
+        """
+        power, squares, passed = self._power, self.squares, self.passed(blur or Blur())
+        # Where noise is all there is, small faults of its model would outvote the specimen.
+        votes = np.minimum(self._counts, 12) * (passed >= min(0.5 * cautious, passed.max()))
+        votes = votes / votes.sum()
+
+        def misfit(guess: Image) -> tuple[float, Image]:
+            level, log_knee, slope, spread = guess[:4]
+            bent = squares + math.exp(2 * log_knee)
+            signal = np.exp(level - slope / 2 * np.log(bent) - spread * squares) * passed
+            background = self.floor * np.exp(guess[4:] @ self._changes)
+            model = signal + background
+            slopes = np.ones(len(bent)), slope * (squares / bent - 1), -np.log(bent) / 2, -squares
+            pull = votes * (1 - power / model) / model
+            gradient = np.concatenate([signal * slopes, background * self._changes]) @ pull
+            return float(votes @ (np.log(model) + power / model)), gradient
+
+        start = math.log(np.max(power * squares**1.5 * (squares < 0.3)) + 1e-6)
+        bounds = [(start - 25, start + 25), (-5, 0.5), (3 if cautious else 1, 6)]
+        bounds += [(0, 0 if blur else 1000)]
+        bounds += [(-2, 0), (-1, 0), (-1, 0.5)] if doubt_noise else [(0, 0)] * 3
+        guess = [start, -2.5, 3, 0, 0, 0, 0]
+        found = optimize.minimize(misfit, guess, jac=True, bounds=bounds, options={"ftol": 1e-11})
+        return float(found.fun), found.x.tolist()
+
+    def _pooled(self, values: Image) -> Image:
+        means: Image = np.bincount(self._cells, values.ravel()[1:]) / self._counts
+        return means
 
 
 def _raised(correlations: tuple[float, ...], power: float) -> tuple[float, tuple[float, ...]]:

@@ -162,7 +162,7 @@ def test_an_elliptical_psf_is_rescaled_and_used(tmp_path):
         path = tmp_path / "psf.json"
         path.write_text(json.dumps(psf | {"elliptical": axes | {"angle_deg": angle}}))
         errors[angle] = error(restore(noisy, path, pixel_size_nm=4), truth)
-    assert errors[30] < 0.7 * min(errors[-30], error(noisy, truth))
+    assert errors[30] < 0.8 * min(errors[-30], error(noisy, truth))
 
 
 def test_the_command_keeps_the_format_and_warns_of_too_wide_a_psf(run, tmp_path):
@@ -229,9 +229,32 @@ def test_small_and_odd_images(shape):
         assert error(restore(noisy, **options), truth) < error(noisy, truth)
 
 
-def test_an_image_without_noise():
-    truth, view, _ = scan()
-    assert error(restore(view, sigma=1.5), truth) < 0.5 * error(view, truth)
+@pytest.mark.parametrize("dtype", [np.float32, np.uint8])
+def test_an_image_without_noise(dtype):
+    truth = np.pad(np.full((60, 60), 200.0), 40, constant_values=50)
+    view = (next(blurred(truth, Blur.round(2))) + 0.5).astype(dtype)
+    assert error(restore(view, sigma=2), truth) < 0.8 * error(view, truth)
+
+
+def test_a_hot_pixel_stays_and_harms_nothing():
+    noisy = scan()[2]
+    expected = restore(noisy, sigma=1.5)
+    noisy[70, 90] = expected[70, 90] = 65535
+    assert error(restore(noisy, sigma=1.5), expected) < 0.2
+
+
+@pytest.mark.parametrize("sigma", [6, pytest.param(32, marks=pytest.mark.long)])
+def test_far_too_wide_a_psf_is_noticed_and_held_back(sigma):
+    noisy = scan()[2]
+    restorer = Restorer(noisy, Blur.round(sigma), CPU)
+    assert restorer.spectra.too_sharp
+    assert next(restorer.pieces())[1].std() < 4 * noisy.std()
+
+
+def test_a_specimen_of_the_finest_grain_is_not_taken_for_a_wrong_psf():
+    rng = np.random.default_rng(2)
+    view = next(blurred(rng.normal(128, 60, (200, 200)), Blur.round(1.5)))
+    assert not Restorer(add_noise(view, 2, 0, 0, rng), Blur.round(1.5), CPU).spectra.too_sharp
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

@@ -77,6 +77,15 @@ def test_clipped_noise_does_not_change_the_width():
     assert measure(scan).gaussian.sigma == pytest.approx(2, rel=0.02)
 
 
+def test_a_hot_pixel_or_a_lack_of_noise_does_not_matter():
+    view = scan_target(target((0,), 0), Blur.round(2), False)[1][0]
+    scan = noisy(view)
+    scan[20, 20] = 65535
+    assert [measure(one).gaussian.sigma for one in (scan, view.round())] == pytest.approx(
+        [2, 2], rel=0.02
+    )
+
+
 def test_a_level_that_is_cut_off_is_reported():
     assert measure(noisy(250 * special.ndtr(X / 2)).clip(30, 300)).clipped > 0.9
 
