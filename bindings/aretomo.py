@@ -17,7 +17,7 @@ from emrestore.contract.text import read_text
 from emrestore.contract.tilt_series import TiltSeries
 from emrestore.contract.volumes import Shape, describe
 
-_SECTION, _ROTATION, _SHIFT, _TILT, _COLUMNS = 0, 1, slice(3, 5), 9, 10
+_SECTION, _ROTATION, _MAGNIFICATION, _SHIFT, _TILT, _COLUMNS = 0, 1, 2, slice(3, 5), 9, 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +68,8 @@ def read_series(path: Path, binning: int, global_only: bool) -> TiltSeries:
             f"{path} has AreTomo's Local Alignment, which is not supported. "
             "Add --global-only to go without it, as AreTomo's own _Imod folder does."
         )
+    if np.abs(aln.table[:, _MAGNIFICATION] - 1).max() > 1e-4:
+        raise UserError(f"{path} has a GMAG other than 1, which is not supported.")
     stack = stacks.beside(path, [path.stem], ("", *stacks.STACK_ENDINGS[:3]))
     if stack is None:
         raise UserError(f"{path} needs its raw stack, {path.stem}.mrc, beside it.")

@@ -147,18 +147,24 @@ def _stack(views: Sequence[Row], label: str) -> Stack:
     )
 
 
-def with_results(row: Row, tomograms: Mapping[str, Path]) -> dict[str, str]:
-    """Put tomograms into a row, by their key in `COLUMNS`, with the size and binning they have."""
-    header = read_header(next(iter(tomograms.values())))
-    binning = (header.voxel_size_angstrom or 0) / row.number(_PIXEL_SIZE)
-    values = dict(row.values)
-    if binning and abs(row.number(_BINNING, 0) / binning - 1) > 1e-3:
+def with_results(row: Row, tomograms: Mapping[str, Path], made_here: bool) -> dict[str, str]:
+    """Put tomograms into a row, by their key in `COLUMNS`, with the size and binning they have.
+
+    Only those that were `made_here`, from this row, may have another thickness than it says.
+    """
+    first, values = next(iter(tomograms.values())), dict(row.values)
+    header, earlier = read_header(first), row.number(_BINNING, 0)
+    binning = (header.voxel_size_angstrom or 0) / row.number(_PIXEL_SIZE) or earlier or 1
+    if abs(earlier / binning - 1) > 1e-3:
         # The row's earlier tomograms are on another grid.
         values = {key: value for key, value in values.items() if key not in COLUMNS.values()}
         values[_BINNING] = f"{binning:.6g}"
     for axis, voxels in zip("ZYX", header.shape):
-        if binning and abs(row.number(f"rlnTomoSize{axis}", 0) / binning - voxels) > 1.5:
-            values[f"rlnTomoSize{axis}"] = str(round(voxels * binning))
+        label = f"rlnTomoSize{axis}"
+        if abs(row.number(label, 0) / binning - voxels) > 1.5:
+            if row.get(label) and not made_here:
+                raise UserError(f"{first} does not have the {label} that {row.path} gives it.")
+            values[label] = str(round(voxels * binning))
     return values | {COLUMNS[role]: str(path.absolute()) for role, path in tomograms.items()}
 
 

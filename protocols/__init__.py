@@ -6,6 +6,9 @@ from emrestore_plugin.protocols.cryocare_train import ProtEmrestoreCryocareTrain
 from emrestore_plugin.protocols.deconvolve import ProtEmrestoreDeconvolve
 from emrestore_plugin.protocols.estimate_psf import ProtEmrestoreEstimatePsf
 from emrestore_plugin.protocols.export_imod import ProtEmrestoreExportImod
+from emrestore_plugin.protocols.fit_reconstruct import ProtEmrestoreFitReconstruct
+from emrestore_plugin.protocols.fit_train import ProtEmrestoreFitTrain
+from emrestore_plugin.protocols.fit_upsample import ProtEmrestoreFitUpsample
 from emrestore_plugin.protocols.half_tomograms import ProtEmrestoreHalfTomograms
 from emrestore_plugin.protocols.image_predict import ProtEmrestoreImagePredict
 from emrestore_plugin.protocols.import_etomo import ProtEmrestoreImportEtomo
@@ -24,6 +27,9 @@ __all__ = [
     "ProtEmrestoreDeconvolve",
     "ProtEmrestoreEstimatePsf",
     "ProtEmrestoreExportImod",
+    "ProtEmrestoreFitReconstruct",
+    "ProtEmrestoreFitTrain",
+    "ProtEmrestoreFitUpsample",
     "ProtEmrestoreHalfTomograms",
     "ProtEmrestoreImagePredict",
     "ProtEmrestoreImportEtomo",

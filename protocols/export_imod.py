@@ -65,7 +65,7 @@ class ProtEmrestoreExportImod(ProtEmrestoreSeriesBase):
         return Offer(work, offer.is_open or tomograms.is_open)
 
     def _process(self, name: str, work: Work) -> None:
-        views = work.detail
+        views = self._used_views(work)
         options = {
             **self._settings(),
             **views.lay_out(Path(self._getExtraPath("series", name)), name),

@@ -11,25 +11,29 @@ from tomo.objects import SetOfTomograms, Tomogram
 
 from emrestore.contract.errors import UserError
 from emrestore.contract.jobs import Record, read_record
+from emrestore.contract.options.tomography import TomogramOptions
 from emrestore.contract.tilt_series import SPLIT_TITLES
 from emrestore_plugin.conversion import Series, file_name, read_set
 from emrestore_plugin.engine import run_engine
-from emrestore_plugin.protocols.base import ProtEmrestoreBase, shortened
+from emrestore_plugin.forms import add_options, read_options
+from emrestore_plugin.protocols.base import ProtEmrestoreBase, Work, shortened
+from emrestore_plugin.protocols.series_input import ProtEmrestoreSeriesBase
 
 
 class ProtEmrestoreReconstructingBase(ProtEmrestoreBase):
     """Gives `tomograms` with their half maps, a summary and a methods paragraph."""
 
     _references = ["Buchholz2019"]
+    command = "reconstruct"
     _voxel_size_angstrom: float | None = None
 
     def _reconstruct(self, name: str, source: Series, **options: Any) -> Any:
         """Run the engine for one series, and describe its tomogram."""
         path = self._tomogram_path(name)
         path.with_suffix(".result.json").unlink(missing_ok=True)
-        record = run_engine(
-            self, "reconstruct", name, output=path, overwrite=True, **options
-        ).items[0]
+        record = run_engine(self, self.command, name, output=path, overwrite=True, **options).items[
+            0
+        ]
         figures, size = record.figures, record.figures["voxel_size_angstrom"]
         with self._lock:
             earlier = getattr(self, "tomograms", None)
@@ -100,3 +104,29 @@ class ProtEmrestoreReconstructingBase(ProtEmrestoreBase):
             f"{record.version}, for cryoCARE [Buchholz2019]: {self._halves_text()}."
             for record in list(self.records().values())[:1]
         ]
+
+
+class ReconstructsSeries(ProtEmrestoreReconstructingBase, ProtEmrestoreSeriesBase):
+    """Gives a tomogram for each of Scipion's tilt series."""
+
+    _possibleOutputs = {"tomograms": SetOfTomograms}
+    output_name = "tomograms"
+
+    def _define_tomogram_params(self, form: Any, *more: str) -> None:
+        add_options(form, TomogramOptions, only=("thickness", "bin", *more))
+        form.getParam("thickness").help.set("The tomograms' thickness, in the tilt series' pixels.")
+
+    def _settings(self) -> dict[str, Any]:
+        values = read_options(self, TomogramOptions)
+        if TomogramOptions.from_mapping(values).thickness is None:
+            raise UserError("Give --thickness.")
+        return values
+
+    def _process(self, name: str, work: Work) -> Any:
+        files = self._used_views(work).lay_out(Path(self._getExtraPath("series", name)), name)
+        return self._reconstruct(name, work.source, **files, **self._settings())
+
+    def _new_set(self, name: str) -> Any:
+        if name == self.failed_name:
+            return super()._new_set(name)
+        return self._new_tomograms(self.tilt_series.get().getAcquisition())

@@ -5,14 +5,14 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 from pyworkflow.protocol import LEVEL_ADVANCED, params
 from tomo.objects import SetOfTiltSeries
 
-from emrestore.bindings.imod.stacks import stack_of, write_stack
+from emrestore.bindings.imod.stacks import SAME_EXPOSURE, likeness, stack_of, write_stack
 from emrestore.bindings.imod.tables import IDENTITY, table_text, view_list_text
 from emrestore.contract.errors import UserError
 from emrestore.contract.tilt_series import Section, Stack
@@ -63,7 +63,7 @@ class UsedViews:
 
 
 class ProtEmrestoreSeriesBase(ProtEmrestoreBase):
-    """Offers each tilt series that has its alignment. A work's `detail` is its `UsedViews`."""
+    """Offers each tilt series that has its alignment. A work's `detail` is the aligned one."""
 
     failed_name = "failed_tilt_series"
 
@@ -107,40 +107,51 @@ class ProtEmrestoreSeriesBase(ProtEmrestoreBase):
         others = snapshot if self.alignment_from.get() is None else self._read("alignment_from")
         for ts_id, series in snapshot.items.items():
             try:
-                if ts_id in others.items:
-                    views = self._used_views(series, others.items[ts_id])
-                    files = sorted({one.path for stack in views.stacks.values() for one in stack})
-                    work[ts_id] = Work(files, series, views, more=others.items[ts_id].getObjDict())
+                if (aligned := others.items.get(ts_id)) is not None:
+                    self._check_alignment(series, aligned)
+                    stacks = _stacks(series.views).values()
+                    files = sorted({section.path for stack in stacks for section in stack})
+                    work[ts_id] = Work(files, series, aligned, more=aligned.getObjDict())
                 elif not others.is_open:
                     raise UserError(f'"Alignment from" has no tilt series with the tsId {ts_id}.')
             except UserError as error:
                 work[ts_id] = Work(source=series, problem=str(error))
         return Offer(work, snapshot.is_open or others.is_open)
 
-    def _used_views(self, series: Series, aligned: Series) -> UsedViews:
-        ts_id, size = series.getTsId(), series.series.getSamplingRate()
-        pairs = [pair for pair in _matched(series, aligned) if all(v.isEnabled() for v in pair)]
-        if len(pairs) < 2:
-            raise UserError(f"{ts_id} has fewer than two views that are not excluded.")
-        if aligned is not series and series.series.interpolated():
+    def _check_alignment(self, series: Series, aligned: Series) -> None:
+        ts_id, is_interpolated = series.getTsId(), series.series.interpolated()
+        if aligned is not series and is_interpolated:
             raise UserError(f"{ts_id} is interpolated, so another alignment does not apply to it.")
-        if all(other.hasTransform() for _, other in pairs):
-            matrices = np.array([other.getTransform().getMatrix() for _, other in pairs], float)
-            shifts = matrices[:, :2, -1] * aligned.series.getSamplingRate() / size
-            transforms = np.column_stack([matrices[:, :2, :2].reshape(-1, 4), shifts])
-        elif aligned is series and (series.series.interpolated() or self.is_aligned.get()):
-            transforms = np.array([IDENTITY] * len(pairs))
-        else:
+        needs_none = aligned is series and (is_interpolated or self.is_aligned.get())
+        if not (needs_none or all(v.hasTransform() for v in aligned.views if v.isEnabled())):
             raise UserError(
                 f'{ts_id} has no alignment. Align it, or give "Alignment from" a set that is '
                 "aligned and not interpolated."
             )
-        views = [view for view, _ in pairs]
-        stacks = {"": tuple(_section(view.getFileName(), view) for view in views)}
-        if all(view.hasOddEven() for view in views):
-            stacks["_even"] = tuple(_section(view.getEven(), view) for view in views)
-            stacks["_odd"] = tuple(_section(view.getOdd(), view) for view in views)
-        return UsedViews(stacks, np.array([o.getTiltAngle() for _, o in pairs]), transforms, size)
+
+    def _used_views(self, work: Work) -> UsedViews:
+        series, aligned, size = work.source, work.detail, work.source.series.getSamplingRate()
+        pairs = [(v, v) for v in series.views] if aligned is series else _matched(series, aligned)
+        pairs = [pair for pair in pairs if all(view.isEnabled() for view in pair)]
+        if len(pairs) < 2:
+            raise UserError(f"{series.getTsId()} has fewer than two views that are not excluded.")
+        views, others = zip(*pairs)
+        matrices = np.array(
+            [o.getTransform().getMatrix() if o.hasTransform() else np.eye(3) for o in others], float
+        )
+        shifts = matrices[:, :2, -1] * aligned.series.getSamplingRate() / size
+        transforms = np.column_stack([matrices[:, :2, :2].reshape(-1, 4), shifts])
+        return UsedViews(
+            _stacks(views), np.array([o.getTiltAngle() for o in others]), transforms, size
+        )
+
+
+def _stacks(views: Sequence[Any]) -> dict[str, Stack]:
+    stacks = {"": tuple(_section(view.getFileName(), view) for view in views)}
+    if all(view.hasOddEven() for view in views):
+        stacks["_even"] = tuple(_section(view.getEven(), view) for view in views)
+        stacks["_odd"] = tuple(_section(view.getOdd(), view) for view in views)
+    return stacks
 
 
 def _section(location: str, view: Any) -> Section:
@@ -150,21 +161,21 @@ def _section(location: str, view: Any) -> Section:
 
 
 def _matched(series: Series, aligned: Series) -> list[tuple[Any, Any]]:
-    """Pair two series' views: by acquisition order if their angles bear that out, else by angle."""
-    own, others = (sorted(one.views, key=lambda v: v.getTiltAngle()) for one in (series, aligned))
-    by_order = {view.getAcquisitionOrder(): view for view in others}
-    orders = [view.getAcquisitionOrder() for view in own]
-    candidates = [list(zip(own, others))] * (len(own) == len(others))
-    if aligned is not series and len(by_order) == len(others) and len(set(orders)) == len(own):
-        shared = [(view, by_order[order]) for view, order in zip(own, orders) if order in by_order]
-        candidates.insert(0, shared)
-    step = np.median(np.diff([view.getTiltAngle() for view in own]))
-    for pairs in filter(None, candidates):
-        # Refinement may add one offset to all the angles.
-        offsets = np.array([other.getTiltAngle() - view.getTiltAngle() for view, other in pairs])
-        if not np.abs(offsets - np.median(offsets)).max() > step / 2:
+    """Pair views by their images: orders may be made up, and angles offset or negated."""
+    alike = likeness(_stacks(series.views)[""], _stacks(aligned.views)[""])
+    pairs = [
+        (series.views[own], aligned.views[other])
+        for own, other in enumerate(alike.argmax(axis=1))
+        if alike[:, other].argmax() == own and alike[own, other] > SAME_EXPOSURE
+    ]
+    enabled = min(sum(view.isEnabled() for view in one.views) for one in (series, aligned))
+    if len(pairs) >= max(2, 0.8 * enabled):
+        own, others = np.array([[view.getTiltAngle() for view in pair] for pair in pairs]).T
+        # Refinement stretches and offsets the angles, but does not move one by half a step.
+        strays = np.polyval(np.polyfit(own, others, 1), own) - others
+        if np.abs(strays).max() <= max(0.5, np.median(np.diff(np.sort(own))) / 2):
             return pairs
     raise UserError(
-        f"The {len(own)} views of {series.getTsId()} cannot be matched with the {len(others)} of "
-        "its alignment, by acquisition order or by angle."
+        f'The images of {series.getTsId()} are not those of its series in "Alignment from". They '
+        "must be the same exposures in the same orientation, and not interpolated."
     )

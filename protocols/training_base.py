@@ -40,7 +40,7 @@ class TrainsModel(ProtEmrestoreBase):
     """A protocol whose output is a model. The training viewer shows such runs."""
 
     _possibleOutputs = {"model": EmrestoreModel}
-    output_name = "model"
+    output_name, command = "model", "train"
 
     def _define_start_model(self, form: Any) -> None:
         form.addParam(
@@ -59,7 +59,7 @@ class TrainsModel(ProtEmrestoreBase):
     def _train_on(self, **files: Any) -> EmrestoreModel:
         extra = Path(self._getExtraPath())
         outcome = run_engine(
-            self, "train", "train", output=extra, overwrite=True, **files, **self._settings()
+            self, self.command, "train", output=extra, overwrite=True, **files, **self._settings()
         )
         figures = outcome.model.figures if outcome.model else {}
         return EmrestoreModel.from_figures(str(extra / "model.safetensors"), figures)

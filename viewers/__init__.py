@@ -4,6 +4,7 @@ from emrestore_plugin.viewers.denoised import EmrestoreDenoisedViewer
 from emrestore_plugin.viewers.images import EmrestoreImagesViewer
 from emrestore_plugin.viewers.psf import EmrestorePsfViewer
 from emrestore_plugin.viewers.score import EmrestoreScoreViewer
+from emrestore_plugin.viewers.spectra import EmrestoreSpectrumViewer
 from emrestore_plugin.viewers.training import EmrestoreTrainingViewer
 
 __all__ = [
@@ -11,5 +12,6 @@ __all__ = [
     "EmrestoreImagesViewer",
     "EmrestorePsfViewer",
     "EmrestoreScoreViewer",
+    "EmrestoreSpectrumViewer",
     "EmrestoreTrainingViewer",
 ]

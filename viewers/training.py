@@ -47,6 +47,11 @@ class TrainingPlot(Plotter):
         for panel in self.panels:
             panel.clear()
         plot_curve(self.panels[0], curve)
+        if "task" in figures:
+            self.panels[1].set_visible(False)
+            self.figure.suptitle(f"For {figures['task']}", fontsize=11)
+            self.figure.canvas.draw_idle()
+            return
         plot, text = (
             (plot_correlation, noise_text) if figures.get("noise") else (plot_shells, snr_text)
         )

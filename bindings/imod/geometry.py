@@ -25,11 +25,11 @@ def make_plan(series: TiltSeries, binning: int | None = None) -> Plan:
     stated_size = header.voxel_size_angstrom or 1.0
     raw_size = series.pixel_size_angstrom or stated_size
     image_shape, to_raw, corner = _aligned_images(series, header)
-    geometry, offset = _tomogram(settings, image_shape, stated_size * own_binning)
+    geometry, offset = _tomogram(settings, image_shape, local_scale(series))
     if not 0 < min(geometry.shape) <= max(geometry.shape) <= MAX_SIDE:
         raise UserError(
             f"{series.source} would give a tomogram of {describe(geometry.shape)}. Each side must "
-            f"be from 1 to {MAX_SIDE:,} voxels: check the thickness and the binning."
+            f"be from 1 to {MAX_SIDE:,} voxels: check the thickness, the binning and any SLICE."
         )
     geometry = replace(geometry, matrices=geometry.matrices[:, :, series.used])
     origin = np.append(np.array(header.imod_origin[:2]) * raw_size / stated_size, 0)
@@ -56,6 +56,15 @@ def make_plan(series: TiltSeries, binning: int | None = None) -> Plan:
         )
     x, y, z = origin.tolist()
     return Plan(geometry, to_raw, binning or own_binning, trimmed, size, (x, y, z))
+
+
+def local_scale(series: TiltSeries) -> float:
+    """Give the aligned pixels to one of the local alignments', by the header that they knew."""
+    if (local := series.reconstruction.local) is None:
+        return 1.0
+    size = read_header(series.stacks[0][0].path).voxel_size_angstrom or 1.0
+    size *= series.alignment.binning if series.alignment else 1
+    return local.scale or local.pixel_size_angstrom / size or 1.0
 
 
 def rounding_matters(settings: Reconstruction) -> bool:
@@ -89,7 +98,7 @@ def _aligned_images(
 
 
 def _tomogram(
-    settings: Reconstruction, image_shape: Shape, pixel_size_angstrom: float
+    settings: Reconstruction, image_shape: Shape, scale: float
 ) -> tuple[TiltGeometry, NDArray[np.float64]]:
     """Give the geometry, and the `(x, y, z)` voxels by which its origin is off the images'."""
     binning, size = settings.image_binned, np.array(image_shape[::-1])
@@ -118,7 +127,6 @@ def _tomogram(
     matrices[..., 2] += 0 if z_factors is None else z_factors
     matrices[..., 0, 3] += axis
     if local:
-        scale = local.scale or local.pixel_size_angstrom / pixel_size_angstrom or 1.0
         matrices = local.transforms[..., :4].reshape(*tilts.shape, 2, 2) @ matrices
         matrices[..., 3] += scale * local.transforms[..., 4:]
         start, spacing = np.floor(scale * np.array([local.start, local.spacing]) + 0.5)

@@ -84,6 +84,9 @@ def read_project(tilt_com: Path, thickness: int | None = None) -> TiltSeries:
         texts=(*(step.path for step in steps), *tables),
         notes=tuple(notes),
     )
+    if series.alignment and series.alignment.binning != series.reconstruction.image_binned:
+        mismatch = "BinByFactor and IMAGEBINNED differ. Both are followed, as IMOD would."
+        series = replace(series, notes=(*series.notes, mismatch))
     if thickness not in (None, series.reconstruction.thickness):
         return series
     return with_trimming(series, tilt, axis)

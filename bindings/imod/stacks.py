@@ -27,6 +27,10 @@ from emrestore.contract.volumes import describe, whole
 
 MAX_IMAGE_PIXELS = 2**27
 STACK_ENDINGS = (".mrc", ".st", ".mrcs", ".ali")
+SAME_EXPOSURE = 0.6
+# In pure noise, a half correlates at 0.71 with the whole, and less if only one is dose-weighted.
+_HALF_OF_EXPOSURE = 0.45
+_THUMBNAIL_SIDE, _VIEWS_COMPARED = 48, 5
 _HALF_NAME = re.compile(r"(?i)(.*)_(?:even|evn|odd)([ab]?)")
 
 
@@ -62,7 +66,8 @@ def halves_beside(stack: Path, as_stored: bool = False) -> tuple[Stack, Stack] |
         stems += [stem[:-1] + mark + stem[-1] for mark in marks if stem[-1:] in ("a", "b")]
         found.append(beside(stack, stems, endings))
     # A split of this very stack is not its frames.
-    even, odd = (None if not f or earlier_split(read_header(f).labels) else f for f in found)
+    split = earlier_split(read_header(stack).labels)
+    even, odd = (f if f and earlier_split(read_header(f).labels) == split else None for f in found)
     if even and odd:
         return stack_of(even, as_stored), stack_of(odd, as_stored)
     if even or odd:
@@ -108,6 +113,39 @@ def write_stack(path: Path, parts: Sequence[Stack], pixel_size_angstrom: float |
             images = [volumes[one.path].imod_image(one.number, one.as_stored) for one in sections]
             image = np.sum(images, axis=0, dtype=layout.dtype)
             write((slice(index, index + 1), *whole(image.shape)), image[None])
+
+
+def likeness(first: Sequence[Section], second: Sequence[Section]) -> NDArray[np.float64]:
+    """Correlate each image with each other at low resolution, whatever their binning.
+
+    Two sums of the same exposure are above `SAME_EXPOSURE`, since even their noise agrees.
+    """
+    sections = [*first, *second]
+    volumes = {path: MrcVolume(path) for path in {section.path for section in sections}}
+    side = max(2, min(_THUMBNAIL_SIDE, *(min(v.shape[1:]) // 2 for v in volumes.values())))
+    vectors = []
+    for path, number, as_stored in sections:
+        image = volumes[path].imod_image(number, as_stored)
+        for _ in range(2):
+            edges = np.linspace(0, len(image), side + 1).round().astype(int)
+            sums = np.add.reduceat(image, edges[:-1].clip(max=len(image) - 1), dtype=np.float32)
+            image = (sums / np.maximum(np.diff(edges), 1)[:, None]).T
+        # Differences leave out the shading that all views share.
+        detail = np.nan_to_num(np.diff(np.diff(image, axis=0), axis=1)).ravel().astype(np.float64)
+        vectors.append(detail / max(float(np.linalg.norm(detail)), 1e-30))
+    return np.array(vectors[: len(first)]) @ np.array(vectors[len(first) :]).T
+
+
+def check_halves_belong(series: TiltSeries) -> None:
+    """Refuse even and odd frames that are not those of the full stack, view by view."""
+    sample = series.used[:: -(-len(series.used) // _VIEWS_COMPARED)]
+    for half in series.halves if series.halves and series.full else ():
+        alike = likeness([series.full[view] for view in sample], [half[view] for view in sample])
+        if np.median(alike.diagonal()) < _HALF_OF_EXPOSURE:
+            raise UserError(
+                f"{half[0].path} does not show the views of {series.full[0].path}, in the same "
+                "order and orientation. Make the halves again, or move them away."
+            )
 
 
 def check_images(series: TiltSeries) -> None:

@@ -20,6 +20,11 @@ from emrestore.contract.text import read_text
 from emrestore.contract.tilt_series import Plan, Reference, TiltSeries
 from emrestore.contract.volumes import Box, Shape, box_shape, describe, whole
 
+_TRIMVOL_FLAGS = {
+    **{f"{axis}startandend": axis for axis in "xyz"},
+    **{f"{axis}size": f"n{axis}" for axis in "xyz"},
+    **{"flippedcoordinates": "f", "flipyz": "yz", "indexcoordinates": "i"},
+}
 _MIRRORED = "The project swaps y and z, so its trimmed tomogram is this one's mirror image in z."
 
 
@@ -33,12 +38,14 @@ def with_trimming(series: TiltSeries, tilt: Step, axis: str) -> TiltSeries:
     trimmed = output.with_name(re.sub(r"_full(_rec\.|\.rec$)", r"\1", output.name))
     rotated = _header(trimmed) if trimmed != output else None
     box = rotated and _box_of(rotated, plan)
+    texts += [trimmed] * bool(rotated)
+    source = trimmed
     if box in (None, whole(shape)):
         for path in (tilt.path.with_name(f"trimvol{axis}.com"), *tilt.path.parent.glob("*.edf")):
             # The trimming in a dual-axis project's .edf is that of the combined tomogram.
             flags = _flags(path) if path.is_file() and not (axis and path.suffix == ".edf") else {}
             if flags:
-                box = _box_asked(path, flags, shape)
+                box, source = _box_asked(path, flags, shape), path
                 notes += [_MIRRORED] * ("yz" in flags)
                 texts.append(path)
                 break
@@ -53,6 +60,9 @@ def with_trimming(series: TiltSeries, tilt: Step, axis: str) -> TiltSeries:
     elif rotated and rotated.shape == box_shape(box):
         reference = Reference(trimmed, box, False, _MIRRORED in notes)
     trimming = None if box == whole(shape) else box
+    notes += [f"It is trimmed to {describe(box_shape(box))}, as {source.name} says."] * bool(
+        trimming
+    )
     return replace(
         series, trimming=trimming, reference=reference, notes=tuple(notes), texts=tuple(texts)
     )
@@ -61,8 +71,8 @@ def with_trimming(series: TiltSeries, tilt: Step, axis: str) -> TiltSeries:
 def read_reference(series: TiltSeries, plan: Plan, box: Box) -> NDArray[np.float32]:
     """Read the part of the project's own tomogram that a box of `plan` covers, as `(z, y, x)`."""
     assert series.reference is not None
-    path, held, is_on_side, is_mirrored = series.reference
-    factor = plan.binning / (series.alignment.binning if series.alignment else 1)
+    path, held, is_on_side, is_mirrored, coarseness = series.reference
+    factor = plan.binning / (series.alignment.binning if series.alignment else 1) / coarseness
     sides = []
     for side, trimmed, part in zip(box, plan.trimmed, held):
         start, stop = (
@@ -101,15 +111,17 @@ def _box_of(header: MrcHeader, plan: Plan) -> Box | None:
 def _flags(path: Path) -> dict[str, str]:
     """Give the flags of `trimvol`, from a .com file or from eTomo's settings."""
     if path.suffix == ".com":
-        lines = [arguments for name, arguments, _ in read_commands(path) if name == "trimvol"]
-        return dict(re.findall(r"(?<!\S)-([a-z]+)((?:\s+-?\d[-\d,]*)?)(?!\S)", " ".join(lines)))
-    found = dict(re.findall(r"(?m)^\S*\.Post\.Trimvol\.(\w+)=(\S+)", read_text(path)))
+        runs = [run for run in read_commands(path) if run[0] == "trimvol"]
+        text = " -".join(line for _, arguments, lines in runs for line in (arguments, *lines))
+        found = re.findall(r"(?<!\S)-+([A-Za-z]+)((?:[\s,=]+-?\d+(?![^\s,]))*)", text)
+        return {_TRIMVOL_FLAGS.get(key.lower(), key): value.strip(" =") for key, value in found}
+    kept = dict(re.findall(r"(?m)^\S*\.Post\.Trimvol\.(\w+)=(\S+)", read_text(path)))
     flags = {
-        axis.lower(): f"{found[axis + 'Min']},{found[axis + 'Max']}"
+        axis.lower(): f"{kept[axis + 'Min']},{kept[axis + 'Max']}"
         for axis in "XYZ"
-        if {axis + "Min", axis + "Max"} <= set(found)
+        if {axis + "Min", axis + "Max"} <= set(kept)
     }
-    swapped = {"yz": ""} if found.get("SwapYZ") == "true" else {}
+    swapped = {"yz": ""} if kept.get("SwapYZ") == "true" else {}
     return {"f": "", **flags, **swapped} if flags else {}
 
 

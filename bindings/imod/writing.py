@@ -7,6 +7,7 @@ from typing import Any, Mapping
 
 import numpy as np
 
+from emrestore.bindings.imod.geometry import local_scale
 from emrestore.bindings.imod.tables import IDENTITY, table_text, view_list_text
 from emrestore.contract.text import read_text
 from emrestore.contract.tilt_series import Alignment, RampFilter, TiltSeries
@@ -86,7 +87,7 @@ def _tilt_options(series: TiltSeries, name: str) -> dict[str, Any]:
         "XTILTFILE": settings.x_tilts_deg is not None and f"{name}.xtilt",
         "ZFACTORFILE": settings.z_factors is not None and f"{name}.zfac",
         "LOCALFILE": local and f"{name}local.xf",
-        "LOCALSCALE": local and local.scale,
+        "LOCALSCALE": local and local_scale(series),
         "THICKNESS": settings.thickness,
         "WIDTH": settings.width,
         "SLICE": settings.rows,

@@ -17,6 +17,7 @@ from emrestore.contract.errors import UserError
 from emrestore.contract.volumes import Shape, describe
 
 MAX_SIDE = 2**15
+_MAX_PLANES = 2**20
 MAX_VOXELS = 2**36
 _MAX_EXTENDED_BYTES = 2**28
 _FOUR_BIT_MODE = 101
@@ -229,10 +230,10 @@ def _check(path: Path, header: MrcHeader) -> None:
         raise UserError(f"{path} has MRC mode {fields.mode}. Use mode 0, 1, 2, 6, 12 or 101.")
     if not is_compressed(path):
         check_length(path, header, path.stat().st_size)
-    if max(shape) > MAX_SIDE or math.prod(shape) > MAX_VOXELS:
+    if max(shape[1:]) > MAX_SIDE or shape[0] > _MAX_PLANES or math.prod(shape) > MAX_VOXELS:
         raise UserError(
-            f"{path} is {describe(shape)}, over the limit of {MAX_SIDE:,} voxels a side or "
-            f"{MAX_VOXELS:,} in all. Bin or crop it."
+            f"{path} is {describe(shape)}, over the limit of {MAX_SIDE:,} voxels a side, "
+            f"{_MAX_PLANES:,} planes or {MAX_VOXELS:,} voxels in all. Bin or crop it."
         )
     if fields.mapr == -2:
         raise UserError(

@@ -45,6 +45,21 @@ def export(input: Paths = (), output: PathLike | None = None, **options: Any) ->
     return _call("export", input=input, output=output, **options)
 
 
+def fit_train(input: Paths = (), output: PathLike | None = None, **options: Any) -> Outcome:
+    """Train a Fourier Image Transformer for some `angles`, or for `super_resolution`."""
+    return _call("fit train", input=input, output=output, **options)
+
+
+def fit_reconstruct(input: Paths = (), output: PathLike | None = None, **options: Any) -> Outcome:
+    """Reconstruct tomograms with a `model` from `fit_train`."""
+    return _call("fit reconstruct", input=input, output=output, **options)
+
+
+def fit_upsample(input: Paths, output: PathLike, **options: Any) -> Outcome:
+    """Enlarge images, with the detail that a `model` from `fit_train` infers."""
+    return _call("fit upsample", input=input, output=output, **options)
+
+
 def psf(input: Paths, output: PathLike, **options: Any) -> Outcome:
     """Measure the blur and the noise of SEM images."""
     return _call("psf", input=input, output=output, **options)

@@ -26,6 +26,7 @@ from emrestore.contract.options.training import CheckOptions
 from emrestore.io.atomic import replacing, write_bytes
 
 _TRAIN_DATA = "train_data.json"
+_USUAL_EPOCHS, _USUAL_STEPS = 100, 200
 _SCRIPTS = {"extract_train_data": "extract", "train": "train", "predict": "predict"}
 
 
@@ -60,7 +61,7 @@ def train(options: CryocareTrainOptions, outcome: Outcome) -> None:
         output=folder,
         overwrite=config.overwrite,
         preset=options.preset,
-        steps=epochs and steps and epochs * steps,
+        steps=(epochs or _USUAL_EPOCHS) * (steps or _USUAL_STEPS) if epochs or steps else None,
         device=_device(config, options),
     )
     training, archive = Training(pairs, settings, in_folder(folder)), Path(f"{folder}.tar.gz")

@@ -15,7 +15,7 @@ from emrestore.commands.inputs import load_model, model_digest, open_halves
 from emrestore.commands.model_items import in_folder, ready_model
 from emrestore.commands.progress import Meter, log
 from emrestore.commands.reconstruct import check_one_file
-from emrestore.commands.star_results import write_star
+from emrestore.commands.star_results import StarResults
 from emrestore.commands.train import Training, input_files
 from emrestore.contract.jobs import Outcome
 from emrestore.contract.options.denoising import DenoiseOptions
@@ -34,11 +34,12 @@ def run(options: DenoiseOptions, outcome: Outcome) -> None:
     """Train unless there is a model to apply, then denoise each pair."""
     if is_for_images(options):
         return denoise_images.denoise(options, outcome)
+    star = StarResults(series_inputs(options), options)
     pairs, output = half_tomograms(options, outcome), options.destination
     if check_one_file(output, len(pairs)):
         return denoise_pairs(pairs, [output], options, outcome)
     denoise_pairs(pairs, [output / f"{pair.name}_denoised.mrc" for pair in pairs], options, outcome)
-    write_star(series_inputs(options), outcome.items, options)
+    star.write_records(outcome.items)
 
 
 def denoise_pairs(

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from emrestore.bindings import relion
 from emrestore.bindings.imod.geometry import ROTATED, make_plan
-from emrestore.bindings.imod.stacks import write_stack
+from emrestore.bindings.imod.stacks import check_halves_belong, write_stack
 from emrestore.bindings.imod.writing import project_texts, safe_name
 from emrestore.bindings.mrc.header import read_header
 from emrestore.bindings.mrc.volume import MrcVolume
@@ -17,7 +19,7 @@ from emrestore.commands.batch import Item, fingerprint, identities
 from emrestore.commands.progress import log
 from emrestore.commands.reconstruct import check_plan
 from emrestore.commands.series import find_series, sort_out
-from emrestore.commands.star_results import write_rows
+from emrestore.commands.star_results import StarResults
 from emrestore.contract.errors import Problems, UserError
 from emrestore.contract.jobs import Outcome, Record
 from emrestore.contract.options.tomography import ExportOptions, GeometryOptions
@@ -26,6 +28,8 @@ from emrestore.contract.tilt_series import TiltSeries
 from emrestore.contract.volumes import describe, whole
 from emrestore.io.atomic import replacing, write_bytes
 from emrestore.io.volumes import new_mrc
+
+_LEAST_OVERLAY = 0.5
 
 
 def run(options: ExportOptions, outcome: Outcome) -> None:
@@ -70,10 +74,16 @@ def _to_relion(options: ExportOptions, outcome: Outcome) -> None:
             "doses and defoci that other projects lack, so import those with RELION itself."
         )
     tomograms = _tomograms([name for s in stars for name in relion.read_tomograms(s)], options)
-    path = write_rows(
-        stars, {name: {"denoised": file} for name, file in tomograms.items()}, options
+    star = StarResults(stars, options)
+    star.write({name: {"denoised": file} for name, file in tomograms.items()}, made_here=False)
+    outcome.items.append(Record("tomograms", "done", outputs={"star": str(star.path.absolute())}))
+
+
+def _does_not_fit(tomogram: Path, series: TiltSeries, cause: str) -> UserError:
+    return UserError(
+        f"{tomogram} does not overlay the tomogram of {series.source}: {cause}. Export the very "
+        "project or series that it was made from, with the same options."
     )
-    outcome.items.append(Record("tomograms", "done", outputs={"star": str(path)}))
 
 
 class _Project:
@@ -103,6 +113,9 @@ class _Project:
     def write(self) -> dict[str, Any]:
         """Write every file."""
         outputs = self.item.outputs
+        check_halves_belong(self._series)
+        if self._tomogram:
+            self._check_overlay(self._tomogram[0].path)
         for file, parts in self._stacks.items():
             with replacing(outputs[file]) as temporary:
                 write_stack(temporary, parts, self._series.pixel_size_angstrom)
@@ -117,15 +130,28 @@ class _Project:
         log.info("Wrote the IMOD project %s", self.item.record_path.parent)
         return {"notes": list(self._series.notes)}
 
+    def _check_overlay(self, tomogram: Path) -> None:
+        from emrestore.commands.tomograms import coarse_overlay
+
+        fit = coarse_overlay(self._series, tomogram, self._binning, self.item.outputs["denoised"])
+        if fit < _LEAST_OVERLAY:
+            raise _does_not_fit(tomogram, self._series, f"they correlate at {fit:.2f}")
+
     def _layout_of(self, tomogram: Path) -> Layout:
         """Give a tomogram the header by which 3dmod fits models to it, at its own binning."""
         header, own = read_header(tomogram), make_plan(self._series)
         binning = round(own.binning * own.geometry.shape[2] / header.shape[2])
-        plan = make_plan(self._series, max(binning, 1))
+        self._binning = max(binning, 1)
+        plan = make_plan(self._series, self._binning)
         if plan.geometry.shape != header.shape:
             raise UserError(
                 f"{tomogram} is {describe(header.shape)}, but {self._series.source} gives "
                 f"{describe(own.geometry.shape)}. Give the same --thickness and --bin as it had."
             )
+        moved = (
+            np.abs(np.subtract(header.imod_origin, plan.origin)).max() / plan.voxel_size_angstrom
+        )
+        if np.allclose(header.imod_angles, ROTATED) and moved > 0.3:
+            raise _does_not_fit(tomogram, self._series, "its header has another origin")
         size, labels = plan.voxel_size_angstrom, header.labels
         return Layout.new(header.shape, size, labels, imod_origin=plan.origin, imod_angles=ROTATED)

@@ -132,6 +132,8 @@ def _checked_pair(scene: Scene, checks: CheckOptions) -> matching.ImagePair:
 
 def _check_model(scene: Scene, model: Model | None, checks: CheckOptions) -> None:
     assert model
+    if model.info.method.startswith("fit-"):
+        raise UserError("--model is a Fourier Image Transformer. Use it with emrestore fit.")
     if model.info.method == "cryocare":
         raise UserError(
             f"--model is for half tomograms, and cannot be used on {scene.name}. Give the halves "

@@ -11,6 +11,7 @@ from emrestore.commands.progress import log
 from emrestore.contract.errors import Problems, UserError
 from emrestore.contract.jobs import Outcome, Record
 from emrestore.contract.options.denoising import DenoiseOptions, TrainOptions
+from emrestore.contract.options.fit import FitTrainOptions
 from emrestore.contract.options.training import MaskingOptions, TrainingOptions
 
 if TYPE_CHECKING:
@@ -36,13 +37,17 @@ class ModelItem:
     """Training a model, as an item that can be checked, skipped and resumed."""
 
     def __init__(
-        self, options: TrainOptions, place: tuple[Path, Path], sources: dict[str, Any]
+        self,
+        options: TrainOptions | FitTrainOptions,
+        place: tuple[Path, Path],
+        sources: dict[str, Any],
     ) -> None:
         self._options, (self.model_path, self._log_path) = options, place
+        self._start = options.model if isinstance(options, TrainOptions) else None
         sources = sources | {
-            "start": options.model and model_digest(options.model),
+            "start": self._start and model_digest(self._start),
             "options": dataclasses.asdict(options.only(TrainingOptions)),
-            "voxel_size_angstrom": options.voxel_size_angstrom,
+            "voxel_size_angstrom": getattr(options, "voxel_size_angstrom", None),
         }
         record = self.model_path.with_suffix(".training.json")
         outputs = {"model": self.model_path, "progress": self._log_path}
@@ -50,7 +55,7 @@ class ModelItem:
 
     def check(self, files: Sequence[Path], problems: Problems) -> None:
         """Check the output place, given the `files` that the run reads besides a model."""
-        self.item.check_place(_read(files, self._options), self._options.overwrite, problems)
+        self.item.check_place(_read(files, self._start), self._options.overwrite, problems)
 
     def run(self) -> Record:
         """Train and write the model, unless it is up to date."""
@@ -66,7 +71,7 @@ class ModelItem:
         from emrestore.commands.session import SessionFiles
         from emrestore.io.models import write_model
 
-        start = load_model(self._options.model) if self._options.model else None
+        start = load_model(self._start) if self._start else None
         checkpoint = self.model_path.with_suffix(".checkpoint")
         model, figures = self._fit(
             start, SessionFiles(self._log_path, checkpoint, self.item.sources)
@@ -111,7 +116,7 @@ def ready_model(
             "Masks and training options are not used with --model. Add --fine-tune to train."
         )
     digest = None if trains and not training.item.finished() else model_digest(path)
-    inputs = _read(files, options)
+    inputs = _read(files, options.model)
     for item in items(digest):
         item.check_place(inputs, options.overwrite, problems)
     if problems.messages and trains and path.exists() and digest is None:
@@ -122,5 +127,5 @@ def ready_model(
     return path
 
 
-def _read(files: Sequence[Path], options: TrainOptions) -> set[tuple[int, int]]:
-    return identities([*files, *filter(None, [options.model])])
+def _read(files: Sequence[Path], model: Path | None) -> set[tuple[int, int]]:
+    return identities([*files, *filter(None, [model])])

@@ -9,7 +9,7 @@ from typing import Any
 from emrestore.bindings.imod.geometry import make_plan
 from emrestore.commands.batch import Item, fingerprint, identities
 from emrestore.commands.series import find_series
-from emrestore.commands.star_results import write_star
+from emrestore.commands.star_results import StarResults
 from emrestore.contract.errors import Problems, UserError
 from emrestore.contract.jobs import Outcome, Record
 from emrestore.contract.options.base import DeviceOptions, Options, OutputOptions
@@ -35,9 +35,9 @@ def run(options: ReconstructOptions, outcome: Outcome) -> None:
                 for role, mark in marks.items()
             }
         )
+    star = StarResults([] if is_file else [series.source for series in found], options)
     outcome.items += reconstruct_all(found, places, options)
-    if not is_file:
-        write_star([series.source for series in found], outcome.items, options)
+    star.write_records(outcome.items)
 
 
 def reconstruct_all(

@@ -50,7 +50,19 @@ def find_series(
         cause = "is no project, and holds no tilt series" if path.exists() else "does not exist"
         problems.add(f"--input {path} {cause}. A project has a tilt.com; a stack is an MRC file.")
     problems.raise_any()
-    for pair in pair_halves(even, odd, []) if even else ():
+    pairs = pair_halves(even, odd, []) if even else []
+    if (
+        pairs
+        and paths
+        and (len(pairs) + len(paths) > 2 or paths[0].suffix.lower() in _DESCRIPTIONS)
+    ):
+        raise UserError(
+            "With --even and --odd, --input may only be the full stack of one pair. Halves that "
+            "lie beside their stacks need only --input."
+        )
+    if sum(path.suffix.lower() == ".star" for path in paths) > 1:
+        raise UserError("Give one STAR file at a time, since one tomograms.star is written.")
+    for pair in pairs:
         with problems.gather():
             found.append(
                 _of_stacks(pair.name, next(iter(paths), None), (pair.even, pair.odd), options)
@@ -109,6 +121,8 @@ def _read(path: Path, options: GeometryOptions) -> list[TiltSeries]:
         return [aretomo.read_series(path, options.bin or 1, options.global_only)]
     if ending == ".com":
         return [project.read_project(path, options.thickness)]
+    if options.pixel_size_angstrom:
+        raise UserError(f"{path} has its own pixel size. Leave out --pixel-size-angstrom.")
     rows = relion.read_tomograms(path).items()
     return [relion.read_series(name, row, options.bin, options.thickness) for name, row in rows]
 
@@ -140,6 +154,8 @@ def _of_stacks(
             raise UserError(f"{stack} has no {stack.stem}.tlt beside it. Give --angles.")
         angles.append(tables.read_angles(listed))
         check_count(listed, len(angles[-1]), stack, views)
+        if not options.angles and listed.suffix.lower() == ".rawtlt":
+            notes.append(f"The angles are the unrefined ones of {listed.name}.")
         xf = options.xf or (None if stack.suffix.lower() == ".ali" else _beside(stack, [".xf"]))
         if xf:
             transforms.append(tables.read_transforms(xf))
@@ -149,6 +165,8 @@ def _of_stacks(
                 f"{stack.name} is " + (f"aligned by {xf.name}." if xf else "taken as aligned.")
             )
         texts += filter(None, [listed, xf])
+    if split == "pixels":
+        notes.append("These halves are binned by 2 already, and --thickness is in their pixels.")
     if 0 < len(transforms) < len(angles):
         raise UserError(f"Only one of {files[0]} and {files[1]} has an .xf file beside it.")
     settings, alignment = stacks.plain_settings(
@@ -164,8 +182,15 @@ def _of_stacks(
 def _overruled(series: TiltSeries, options: GeometryOptions) -> TiltSeries:
     settings, views = series.reconstruction, len(series.reconstruction.angles_deg)
     version = options.imod_version
+    is_binned = series.alignment is None and settings.image_binned > 1
+    if is_binned and (options.pixel_size_angstrom or options.bin):
+        raise UserError(
+            f"{series.source} has only its binned, aligned stack. Leave out --bin and "
+            "--pixel-size-angstrom, which are for the raw one."
+        )
     settings = replace(
         settings,
+        local=None if options.global_only else settings.local,
         thickness=options.thickness or settings.thickness,
         excluded=settings.excluded | tables.view_list(options.exclude, views, "--exclude"),
         imod_version=settings.imod_version if version == "auto" else int(version),

@@ -89,6 +89,11 @@ def _split(series: TiltSeries, options: HalvesOptions, outputs: dict[str, Path])
             transforms = series.alignment.transforms[used] / (1, 1, 1, 1, binning, binning)
             write_bytes(outputs[f"{half}_xf"], table_text(transforms).encode())
     notes += ["They are binned by 2, as the pixel split needs."] * (binning == 2)
+    if series.source.suffix.lower() in (".com", ".star"):
+        notes.append(
+            "These stacks lack the project's positioning, X tilt and local alignments. For half "
+            "tomograms that overlay its own, run emrestore reconstruct --split on the project."
+        )
     for note in notes:
         log.warning("%s: %s", series.name, note)
     log.info("Wrote %s and %s", outputs["even"], outputs["odd"])

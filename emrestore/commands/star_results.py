@@ -15,41 +15,42 @@ from emrestore.io.atomic import write_bytes
 _MARK = "# Written by emrestore"
 
 
-def write_star(inputs: Sequence[Path], records: Sequence[Record], options: OutputOptions) -> None:
-    """Write the rows that have results, if any input is a STAR file."""
-    results = {
-        record.name: {
-            role: Path(path)
-            for key, path in record.outputs.items()
-            if (role := "denoised" if key == "result" else key) in relion.COLUMNS
+class StarResults:
+    """The tomograms.star of a run. Without a STAR file among its inputs, it does nothing."""
+
+    def __init__(self, inputs: Sequence[Path], options: OutputOptions) -> None:
+        """Check the place. Only a file that we wrote is replaced unasked."""
+        self._stars = sorted({path for path in inputs if path.suffix.lower() == ".star"})
+        path = options.destination
+        self.path = path = path if path.suffix.lower() == ".star" else path / "tomograms.star"
+        if identities([path]) & identities(self._stars):
+            raise UserError(f"{path} is an input, and is never replaced. Choose another --output.")
+        is_taken = self._stars and path.exists() and not read_text(path).startswith(_MARK)
+        if is_taken and not options.overwrite:
+            raise UserError(f"{path} exists. Add --overwrite, or choose another --output.")
+
+    def write_records(self, records: Sequence[Record]) -> None:
+        """List the tomograms that a command has made."""
+        results = {
+            record.name: {
+                role: Path(path)
+                for key, path in record.outputs.items()
+                if (role := "denoised" if key == "result" else key) in relion.COLUMNS
+            }
+            for record in records
+            if record.status == "done"
         }
-        for record in records
-        if record.status == "done"
-    }
-    write_rows(inputs, results, options)
+        self.write(results, made_here=True)
 
-
-def write_rows(
-    inputs: Sequence[Path], results: Mapping[str, Mapping[str, Path]], options: OutputOptions
-) -> Path | None:
-    """Write tomograms.star, with each name's tomograms by role. Only our own file is replaced."""
-    stars = sorted({path for path in inputs if path.suffix.lower() == ".star"})
-    rows = [
-        relion.with_results(row, results[name])
-        for star in stars
-        for name, row in relion.read_tomograms(star).items()
-        if name in results
-    ]
-    if not rows:
-        return None
-    path = options.destination
-    path = path if path.suffix.lower() == ".star" else path / "tomograms.star"
-    if identities([path]) & identities(stars):
-        raise UserError(f"{path} is an input, and is never replaced. Choose another --output.")
-    if path.exists() and not (options.overwrite or read_text(path).startswith(_MARK)):
-        raise UserError(
-            f"{path} exists. Add --overwrite to replace it, or choose another --output."
-        )
-    write_bytes(path, f"{_MARK}\n{relion.star_text(rows)}".encode(errors="surrogateescape"))
-    log.info("Wrote %s", path)
-    return path
+    def write(self, results: Mapping[str, Mapping[str, Path]], made_here: bool) -> None:
+        """Write the rows that have results, given each name's tomograms by role."""
+        rows = [
+            relion.with_results(row, results[name], made_here)
+            for star in self._stars
+            for name, row in relion.read_tomograms(star).items()
+            if name in results
+        ]
+        if rows:
+            text = f"{_MARK}\n{relion.star_text(rows)}"
+            write_bytes(self.path, text.encode(errors="surrogateescape"))
+            log.info("Wrote %s", self.path)

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,10 +20,9 @@ from emrestore.bindings.mrc.writing import Layout
 from emrestore.commands.progress import log
 from emrestore.commands.views import Halving, Views
 from emrestore.commands.workers import side_by_side
-from emrestore.contract.options.tomography import TomogramOptions
-from emrestore.contract.tilt_series import SPLIT_TITLES, Plan, RampFilter, TiltSeries
+from emrestore.contract.options.tomography import GeometryOptions, TomogramOptions
+from emrestore.contract.tilt_series import SPLIT_TITLES, Plan, RampFilter, Reference, TiltSeries
 from emrestore.contract.volumes import Box, box_shape, describe, whole
-from emrestore.io.atomic import scratch
 from emrestore.io.volumes import new_mrc
 from emrestore.learning.devices import choose_device, describe_device
 from emrestore.tomography.filters import view_weights
@@ -38,35 +38,63 @@ def make_tomograms(
 ) -> dict[str, Any]:
     """Write `full`, or `even` and `odd`, or all three, and give the figures for their record."""
     maker = _Maker(series, options, choose_device(device_name), list(outputs))
-    with contextlib.ExitStack() as stack:
-        main = next(iter(outputs.values()))
-        files = {
-            role: stack.enter_context(scratch(main.with_suffix(f".{role}.ali")))
-            for role in maker.sources
-        }
-        maker.views.align(maker.plan, maker.halving, files)
-        channels = maker.channels({role: MrcVolume(path) for role, path in files.items()})
+    with maker.aligned(next(iter(outputs.values()))) as channels:
         overlay = maker.settle_overlay(channels)
         maker.write(channels, outputs)
-    plan, angles = maker.plan, series.reconstruction.angles_deg[series.used]
-    angles = angles + series.reconstruction.angle_offset_deg
+    plan = maker.plan
     for note in maker.notes:
         log.warning("%s: %s", series.name, note)
     fit = f" It correlates at {overlay:.3f} with the project's own." if overlay is not None else ""
     size = f"{describe(plan.geometry.shape)} at {plan.voxel_size_angstrom:g} Å"
     log.info("Wrote %s: %s.%s", " and ".join(map(str, outputs.values())), size, fit)
+    figures = {"halves": series.earlier_split or maker.halving, "overlay": overlay}
+    return tomogram_figures(series, plan, maker.views.device) | figures | {"notes": maker.notes}
+
+
+def tomogram_figures(series: TiltSeries, plan: Plan, device: torch.device) -> dict[str, Any]:
+    """Describe a tomogram for its record."""
+    angles = series.reconstruction.angles_deg[series.used] + series.reconstruction.angle_offset_deg
     return {
-        "device": describe_device(maker.views.device),
+        "device": describe_device(device),
         "shape": plan.geometry.shape,
         "voxel_size_angstrom": plan.voxel_size_angstrom,
         "centre_voxel": plan.geometry.centre_voxel.round(3).tolist(),
         "binning": plan.binning,
         "views": len(angles),
         "tilt_range_deg": [angles[0], angles[-1]],
-        "halves": series.earlier_split or maker.halving,
-        "overlay": overlay,
-        "notes": maker.notes,
     }
+
+
+def tomogram_layout(series: TiltSeries, plan: Plan, title: str) -> Layout:
+    """Give a tomogram the header by which it overlays IMOD's rotated one."""
+    labels = [*read_header(series.stacks[0][0].path).labels, f"emrestore {__version__}: {title}"]
+    size = plan.voxel_size_angstrom
+    return Layout.new(
+        plan.geometry.shape, size, labels, imod_origin=plan.origin, imod_angles=ROTATED
+    )
+
+
+def settled_series(
+    series: TiltSeries, options: GeometryOptions, device: torch.device, beside: Path
+) -> TiltSeries:
+    """Settle a series' rounding as `make_tomograms` does, where that makes a difference."""
+    if not rounding_matters(series.reconstruction):
+        return series
+    maker = _Maker(series, TomogramOptions(**vars(options), split="none"), device, ["full"])
+    with maker.aligned(beside) as channels:
+        maker.settle_overlay(channels)
+    return replace(maker.series, notes=tuple(maker.notes))
+
+
+def coarse_overlay(series: TiltSeries, tomogram: Path, binning: int, beside: Path) -> float:
+    """Correlate a series' tomogram with a restored one, at a resolution where noise is slight."""
+    trimmed, own = make_plan(series, binning).trimmed, make_plan(series).binning
+    held = tuple(slice(start, start + n) for start, n in zip(trimmed, read_header(tomogram).shape))
+    reference = Reference(tomogram, held, False, False, binning / own)
+    options = TomogramOptions(split="none", bin=binning)
+    maker = _Maker(replace(series, reference=reference), options, torch.device("cpu"), ["full"])
+    with maker.aligned(beside) as channels:
+        return maker.overlay(maker.plan, channels, pooling=3)
 
 
 class _Maker:
@@ -75,7 +103,7 @@ class _Maker:
     def __init__(
         self, series: TiltSeries, options: TomogramOptions, device: torch.device, wanted: list[str]
     ) -> None:
-        self._series, self._options = series, options
+        self.series, self._options = series, options
         self.views = Views(series, device)
         self.halving: Halving
         self.halving, notes = self.views.choose_halving(options.split)
@@ -86,27 +114,30 @@ class _Maker:
                 "The series is unbinned, so the pixel split gives twice the voxel size, over the "
                 "same field. --split tilts keeps the voxel size."
             )
-        self._raw_header = read_header(series.stacks[0][0].path)
-        if not (series.pixel_size_angstrom or self._raw_header.voxel_size_angstrom):
+        if not (
+            series.pixel_size_angstrom or read_header(series.stacks[0][0].path).voxel_size_angstrom
+        ):
             self.notes.append("The stack has no pixel size, so 1 Å stands in for it, as in IMOD.")
         settings, name = series.reconstruction, options.filter
         self._ramp = settings.filter if name == "imod" else RampFilter(name, cutoff=None)
         # Where it can be, the full tomogram is this share of the halves' sum.
         self._share = None
-        if (
-            "full" in wanted
-            and self.halving in ("frames", "pixels")
-            and settings.log_offset is None
-        ):
+        adds_up = self.halving in ("frames", "pixels") and settings.log_offset is None
+        if adds_up and "full" in wanted and (len(wanted) > 1 or not series.full):
             self._share = self.views.share_of_halves() if self.halving == "frames" else 0.5
-        self._roles = [role for role in wanted if role != "full" or not self._share]
-        #: The aligned stacks that are needed.
-        self.sources = ["full"] if self.halving == "tilts" else self._roles
+        self._roles = ["even", "odd"] if self._share else wanted
+        self._sources = ["full"] if self.halving == "tilts" else self._roles
 
-    def channels(self, aligned: dict[str, MrcVolume]) -> dict[str, Channel]:
+    @contextlib.contextmanager
+    def aligned(self, beside: Path) -> Iterator[dict[str, Channel]]:
+        """Align the stacks into hidden files, which last for the block."""
+        with self.views.aligned(self.plan, self.halving, self._sources, beside) as stacks:
+            yield self._channels(stacks)
+
+    def _channels(self, aligned: dict[str, MrcVolume]) -> dict[str, Channel]:
         """Weigh the views of each tomogram that is back-projected."""
-        settings = self._series.reconstruction
-        angles, offset = settings.angles_deg[self._series.used], settings.log_offset
+        settings = self.series.reconstruction
+        angles, offset = settings.angles_deg[self.series.used], settings.log_offset
         levels = [stack.header.fields for stack in aligned.values()]
         if offset is not None and any(offset + max(s.dmin, s.dmean - s.rms) < 0 for s in levels):
             self.notes.append(
@@ -130,7 +161,7 @@ class _Maker:
 
     def settle_overlay(self, channels: dict[str, Channel]) -> float | None:
         """Give the correlation with the project's own tomogram, and round as that was rounded."""
-        series, settings = self._series, self._series.reconstruction
+        series, settings = self.series, self.series.reconstruction
         is_open = self._options.imod_version == "auto" and rounding_matters(settings)
         if series.reference is None:
             if is_open:
@@ -143,8 +174,9 @@ class _Maker:
         for version in (4, 5) if is_open else (settings.imod_version,):
             rounded = replace(series, reconstruction=replace(settings, imod_version=version))
             plan = make_plan(rounded, self.plan.binning)
-            fits.append((self._overlay(plan, channels), version, plan))
-        overlay, version, self.plan = max(fits, key=lambda fit: fit[0])
+            fits.append((self.overlay(plan, channels), rounded, plan))
+        overlay, self.series, self.plan = max(fits, key=lambda fit: fit[0])
+        version = self.series.reconstruction.imod_version
         own = series.reference.path.name
         if is_open:
             self.notes.append(
@@ -157,7 +189,8 @@ class _Maker:
             )
         return round(overlay, 4)
 
-    def _overlay(self, plan: Plan, channels: dict[str, Channel]) -> float:
+    def overlay(self, plan: Plan, channels: dict[str, Channel], pooling: int = 1) -> float:
+        """Correlate a central box with the series' reference, in blocks of `pooling` voxels."""
         box = tuple(
             slice((size - length) // 2, (size + length) // 2)
             for size, most in zip(plan.geometry.shape, _PROBE)
@@ -166,13 +199,16 @@ class _Maker:
         parts = [channels["full"]] if "full" in channels else list(channels.values())
         probe = Reconstructor(plan.geometry.cropped(box), parts, self._ramp, self.views.device)
         ours = torch.cat([values.sum(0) for _, values in probe.make(whole(box_shape(box)))]).cpu()
-        theirs = torch.from_numpy(read_reference(self._series, plan, box))
-        both = torch.stack([ours, interpolate(theirs[None, None], ours.shape, mode="area")[0, 0]])
+        theirs = torch.from_numpy(read_reference(self.series, plan, box))
+        common = [-(-min(sizes) // pooling) for sizes in zip(ours.shape, theirs.shape)]
+        both = torch.cat(
+            [interpolate(one[None, None], common, mode="area") for one in (ours, theirs)]
+        )
         return float(both.flatten(1).double().corrcoef()[0, 1].nan_to_num(0))
 
     def write(self, channels: dict[str, Channel], outputs: dict[str, Path]) -> None:
         """Back-project, and write each tomogram."""
-        settings, plan = self._series.reconstruction, self.plan
+        settings, plan = self.series.reconstruction, self.plan
         exact = self._options.exact or settings.exact
         reconstructor = Reconstructor(
             plan.geometry, list(channels.values()), self._ramp, self.views.device, exact
@@ -194,17 +230,11 @@ class _Maker:
                 role: stack.enter_context(new_mrc(path, self._layout(role)))
                 for role, path in outputs.items()
             }
-            title = f"Reconstructing {self._series.name}"
+            title = f"Reconstructing {self.series.name}"
             side_by_side(title, work, pieces, reconstructor.bytes_needed(pieces[0]))
 
     def _layout(self, role: str) -> Layout:
         title = "weighted back-projection"
         if role != "full":
-            title = f"{role} tomogram, {SPLIT_TITLES[self._series.earlier_split or self.halving]}"
-        return Layout.new(
-            self.plan.geometry.shape,
-            self.plan.voxel_size_angstrom,
-            [*self._raw_header.labels, f"emrestore {__version__}: {title}"],
-            imod_origin=self.plan.origin,
-            imod_angles=ROTATED,
-        )
+            title = f"{role} tomogram, {SPLIT_TITLES[self.series.earlier_split or self.halving]}"
+        return tomogram_layout(self.series, self.plan, title)

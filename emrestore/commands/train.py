@@ -41,17 +41,17 @@ class Training(ModelItem):
         self, pairs: Sequence[PairPaths], options: TrainOptions, place: tuple[Path, Path]
     ) -> None:
         super().__init__(options, place, {"pairs": [fingerprint(pair.files) for pair in pairs]})
-        self._pairs = pairs
+        self._pairs, self._checks = pairs, options
         self._halves: list[Halves] = []
 
     def check(self, files: Sequence[Path], problems: Problems) -> None:
         """Check the headers and the output place."""
         for paths in self._pairs:
             with problems.gather():
-                self._halves.append(open_halves(paths, self._options))
+                self._halves.append(open_halves(paths, self._checks))
         with problems.gather():
             sizes = {halves.names[0]: halves.voxel_size_angstrom for halves in self._halves}
-            check_voxel_sizes(sizes, self._options)
+            check_voxel_sizes(sizes, self._checks)
         super().check(files, problems)
 
     def _fit(self, start: "Model | None", files: "SessionFiles") -> tuple["Model", dict[str, Any]]:

@@ -11,11 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from emrestore.bindings.imod.stacks import check_halves_belong
 from emrestore.bindings.mrc.volume import MrcVolume
 from emrestore.bindings.mrc.writing import Layout, writing
 from emrestore.commands.workers import side_by_side
 from emrestore.contract.errors import UserError
 from emrestore.contract.tilt_series import Alignment, Plan, Section, TiltSeries
+from emrestore.io.atomic import scratch
 from emrestore.tomography import pixel_split
 from emrestore.tomography.resampling import reduce_image, to_reduced, transformed_rows
 
@@ -45,7 +47,10 @@ class Views:
     def choose_halving(self, asked: str) -> tuple[Halving, list[str]]:
         """Settle where the halves come from, and give the notes that say so."""
         series = self.series
-        if series.halves and (asked in ("auto", "none") or not series.full):
+        if asked in ("pixels", "tilts") and not series.full:
+            raise UserError(f"--split {asked} needs a full stack, and {series.source} is a half.")
+        if series.halves and asked in ("auto", "none"):
+            check_halves_belong(series)
             return "frames", []
         if series.earlier_split == "tilts":
             return "tilts", []
@@ -87,8 +92,19 @@ class Views:
         found = side_by_side("Comparing the halves", shares, self.series.used, self._bytes_each)
         return next(iter(set.intersection(*found)), None)
 
-    def align(self, plan: Plan, halving: Halving, files: dict[str, Path]) -> None:
-        """Write aligned stacks of some of `even`, `odd` and `full`."""
+    @contextlib.contextmanager
+    def aligned(
+        self, plan: Plan, halving: Halving, roles: Sequence[str], beside: Path
+    ) -> Iterator[dict[str, MrcVolume]]:
+        """Give aligned stacks of some of `even`, `odd` and `full`, which last for the block."""
+        with contextlib.ExitStack() as stack:
+            files = {
+                r: stack.enter_context(scratch(beside.with_suffix(f".{r}.ali"))) for r in roles
+            }
+            self._align(plan, halving, files)
+            yield {role: MrcVolume(path) for role, path in files.items()}
+
+    def _align(self, plan: Plan, halving: Halving, files: dict[str, Path]) -> None:
         series, shape = self.series, plan.geometry.image_shape
         alignment = series.alignment or Alignment(np.empty((0, 6)))
         antialias = alignment.antialias

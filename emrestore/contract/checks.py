@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Mapping, Sequence
+from typing import Any, Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
 
 from emrestore.contract.errors import Problems, UserError
 from emrestore.contract.options.training import CheckOptions
 from emrestore.contract.volumes import Shape, describe
 
 _VOXEL_SIZE_TOLERANCE = 1.15
+_ANGLE_TOLERANCE_DEG = 12.0
 
 
 def check_shapes(shapes: Sequence[Shape], names: Sequence[str]) -> None:
@@ -26,6 +30,21 @@ def check_shapes(shapes: Sequence[Shape], names: Sequence[str]) -> None:
 def sizes_agree(sizes: Sequence[float], tolerance: float = _VOXEL_SIZE_TOLERANCE) -> bool:
     """Tell whether there are pixel sizes, and all are about the same."""
     return bool(sizes) and max(sizes) <= tolerance * min(sizes)
+
+
+def check_angles(angles_deg: NDArray[Any], trained_deg: NDArray[Any], name: str) -> None:
+    """Refuse tilt angles that are far from those that a model was trained for."""
+    apart = np.abs((angles_deg[:, None] - trained_deg + 90) % 180 - 90)
+    farthest = max(apart.min(axis=0).max(), apart.min(axis=1).max())
+    allowed = max(_ANGLE_TOLERANCE_DEG, np.ptp(trained_deg) / (len(trained_deg) - 1) / 2)
+    if farthest > allowed + 1e-6 or not 0.5 <= len(angles_deg) / len(trained_deg) <= 2:
+        theirs, ours = (
+            f"{len(one)} views from {one.min():g}° to {one.max():g}°"
+            for one in (angles_deg, trained_deg)
+        )
+        raise UserError(
+            f"{name} has {theirs}, but the model is for {ours}. Train one for its angles."
+        )
 
 
 def check_voxel_sizes(sizes: Mapping[str, float | None], options: CheckOptions) -> None:

@@ -129,6 +129,8 @@ class Reference(NamedTuple):
     #: Whether it is stored in y-z-x order, and whether its z runs the other way.
     is_on_side: bool
     is_mirrored: bool
+    #: Its voxel size over that of the project's settings. `box` is in its own voxels.
+    coarseness: float = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,7 +154,7 @@ class TiltSeries:
     #: The part of the tomogram that the project keeps.
     trimming: Box | None = None
     reference: Reference | None = None
-    #: The text files that were read.
+    #: The other files that were read.
     texts: tuple[Path, ...] = ()
     #: What the user should know of the result.
     notes: tuple[str, ...] = ()

@@ -10,10 +10,18 @@ from torch import Tensor
 
 from emrestore.learning.networks.base import Network
 from emrestore.learning.networks.pyramid import PyramidNet
+from emrestore.learning.networks.sres import SRes
 from emrestore.learning.networks.subvoxel import SubvoxelNet
+from emrestore.learning.networks.trec import TRec
 from emrestore.learning.networks.unet import UNet
 
-_NETWORKS: dict[str, type[Network]] = {"subvoxel": SubvoxelNet, "unet": UNet, "pyramid": PyramidNet}
+_NETWORKS: dict[str, type[Network]] = {
+    "subvoxel": SubvoxelNet,
+    "unet": UNet,
+    "pyramid": PyramidNet,
+    "trec": TRec,
+    "sres": SRes,
+}
 _ARCHITECTURE_LIMITS = {
     "channels": 1024,
     "coarse_channels": 1024,
@@ -22,8 +30,18 @@ _ARCHITECTURE_LIMITS = {
     "kernel": 9,
     "axes": 3,
     "batch_norm": 1,
+    "window": 255,
+    "rings": 255,
+    "width": 1024,
+    "heads": 32,
+    "encoder": 16,
+    "decoder": 16,
+    "stages": 16,
+    "reads_fbp": 1,
+    "paper": 1,
 }
-_METHODS = {"cryocare", "noise2void", "care", "cryocare-pairs", "cryocare-tilts"}
+_IMAGE_METHODS = {"noise2void", "care", "cryocare-pairs", "cryocare-tilts"}
+_METHODS = {"cryocare", "fit-trec", "fit-sres", *_IMAGE_METHODS}
 
 
 @dataclass(frozen=True)
@@ -32,7 +50,7 @@ class ModelInfo:
 
     #: The network's `name`, and its constructor's arguments.
     architecture: dict[str, Any]
-    #: `cryocare` is for half tomograms. The others take one image or volume.
+    #: `cryocare` is for half tomograms. `fit-` ones are transformers. The others take one image.
     method: str = "cryocare"
     #: `mean`: one pass over the mean of the halves. `halves`: the mean of a pass over each.
     applied_to: Literal["mean", "halves"] = "halves"
@@ -55,7 +73,7 @@ class ModelInfo:
             raise ValueError("its normalisation is not finite")
         if self.method not in _METHODS or self.applied_to not in ("mean", "halves"):
             raise ValueError(f"its method, {self.method} on {self.applied_to}, is unknown")
-        if self.method != "cryocare" and not 0 < fixed["grain"] < math.inf:
+        if self.method in _IMAGE_METHODS and not 0 < fixed["grain"] < math.inf:
             raise ValueError("its normalisation is not finite")
         if not 0 < (self.voxel_size_angstrom or 1) < math.inf:
             raise ValueError("its voxel size is not positive")
@@ -63,7 +81,7 @@ class ModelInfo:
 
 @dataclass(frozen=True)
 class Model:
-    """A denoiser."""
+    """A network with its header."""
 
     network: Network
     info: ModelInfo

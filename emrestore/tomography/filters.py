@@ -14,13 +14,18 @@ from emrestore.contract.tilt_series import RampFilter
 
 # The step of the SIRT that IMOD's filter imitates.
 _SIRT_STEP = 0.00195
+_USUAL = RampFilter()
 
 
-def ramp_filter(images: Tensor, ramp: RampFilter = RampFilter()) -> Tensor:  # noqa: B008 - frozen
-    """Weight the rows of `(..., x)` images by their frequency, with IMOD's padding and scale."""
+def ramp_filter(images: Tensor, ramp: RampFilter = _USUAL, per_pixel: bool = False) -> Tensor:
+    """Weight the rows of `(..., x)` images by their frequency, with IMOD's padding.
+
+    As in IMOD the frequency is in cycles a padded row, unless it is to be `per_pixel`.
+    """
     width = images.shape[-1]
     weights = torch.tensor(ramp_weights(width, ramp), dtype=images.dtype, device=images.device)
     padded = 2 * (len(weights) - 1)
+    weights /= padded if per_pixel else 1
     slope = torch.linspace(0, 1, padded - width + 2, device=images.device)[1:-1]
     rows = torch.cat([images, torch.lerp(images[..., -1:], images[..., :1], slope)], dim=-1)
     filtered: Tensor = torch.fft.irfft(torch.fft.rfft(rows) * weights, n=padded)

@@ -3,6 +3,8 @@
 import itertools
 import math
 from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -35,7 +37,8 @@ class Strip(NamedTuple):
     first_row: int
 
 
-class _Taps(NamedTuple):
+@dataclass(frozen=True)
+class _Taps:
     """The sparse matrix from runs of pixels to the runs of voxels in a tile."""
 
     #: The place in the strip of each run of pixels.
@@ -43,6 +46,14 @@ class _Taps(NamedTuple):
     #: `(voxel, tap)`, with voxels in x-z order: a run of pixels, and its weight.
     indices: Tensor
     weights: Tensor
+
+    @cached_property
+    def transposed(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The same by run of pixels: the voxels, where each run's begin, and their weights."""
+        indices, order = self.indices.flatten().sort(stable=True)
+        every = torch.arange(len(self.starts), device=indices.device, dtype=indices.dtype)
+        voxels, offsets = order // self.indices.shape[1], torch.searchsorted(indices, every)
+        return voxels.int(), offsets.int(), self.weights.flatten()[order]
 
 
 class Projector:
@@ -65,15 +76,8 @@ class Projector:
         strip = self._empty_strip(volume)
         for tile, taps in self._taps(strip, whole(self.geometry.shape)):
             runs = volume[tile].permute(2, 0, 1).flatten(0, 1).contiguous()
-            indices, order = taps.indices.flatten().sort(stable=True)
-            every = torch.arange(len(taps.starts), device=volume.device, dtype=indices.dtype)
-            sums = embedding_bag(
-                order // taps.indices.shape[1],
-                runs,
-                torch.searchsorted(indices, every),
-                mode="sum",
-                per_sample_weights=taps.weights.flatten()[order],
-            )
+            voxels, offsets, weights = taps.transposed
+            sums = embedding_bag(voxels, runs, offsets, mode="sum", per_sample_weights=weights)
             places = taps.starts[:, None] + torch.arange(runs.shape[1], device=volume.device)
             strip.values.view(-1).index_add_(0, places.flatten(), sums.flatten())
         return self._images_of(strip).contiguous()
@@ -134,7 +138,7 @@ class Projector:
                     taps = _tile_taps(strip.values, z.stop - z.start, first, step[here])
                     if self._bytes_to_keep > 0:
                         self._kept[key] = taps
-                        self._bytes_to_keep -= sum(tensor.nbytes for tensor in taps)
+                        self._bytes_to_keep -= taps.indices.nbytes + taps.weights.nbytes
                 yield (z, y, x), taps
 
     def _lines(

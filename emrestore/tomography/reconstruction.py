@@ -142,7 +142,7 @@ class Reconstructor:
     def _turned(self, upright: Tensor, box: Box) -> Tensor:
         places = self._upright_places(*(np.arange(s.start, s.stop) for s in box[:2]))[..., None]
         neighbours = np.floor(places) + np.arange(-1, 3)
-        along_z, along_y = _catmull_rom(np.abs(neighbours - places))
+        along_z, along_y = catmull_rom(np.abs(neighbours - places))
         planes, rows = (n - side.start for n, side in zip(neighbours, self._source(box)))
         indices = planes[..., None] * upright.shape[2] + rows[..., None, :]
         weights = along_z[..., None] * along_y[..., None, :]
@@ -162,5 +162,6 @@ def _to_upright(geometry: TiltGeometry) -> NDArray[np.float64]:
     return np.array([[1, 0, 0, 0], [0, cosine, -sine, start], [0, sine, cosine, 0], [0, 0, 0, 1]])
 
 
-def _catmull_rom(t: NDArray[np.float64]) -> NDArray[np.float64]:
+def catmull_rom(t: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Give the weights of cubic interpolation, at distances from 0 to 2."""
     return np.where(t < 1, 1.5 * t**3 - 2.5 * t**2 + 1, -0.5 * t**3 + 2.5 * t**2 - 4 * t + 2)

@@ -17,6 +17,13 @@ _METHODS = {
     "cryocare-tilts": ("cryoCARE on neighbouring tilts", "Buchholz2019"),
     "care": ("CARE", "Buchholz2021"),
     "noise2void": ("Noise2Void", "Krull2019"),
+    "fit-trec": ("FIT: TRec", "Buchholz2021"),
+    "fit-sres": ("FIT: SRes", "Buchholz2021"),
+}
+_PROTOCOLS = {
+    "cryocare": "cryoCARE predict",
+    "fit-trec": "FIT reconstruct",
+    "fit-sres": "FIT super-resolution",
 }
 
 
@@ -36,7 +43,9 @@ class EmrestoreModel(EMFile):
         """Describe a model file by the figures of the engine's record."""
         model = cls(filename)
         model._method.set(figures["method"])
-        model._axes.set(figures["architecture"].get("axes", 3))
+        model._axes.set(
+            figures["architecture"].get("axes", 2 if figures["method"][:4] == "fit-" else 3)
+        )
         model._preset.set(figures["options"].get("preset"))
         model._voxel_size_angstrom.set(figures["voxel_size_angstrom"])
         model._snr_gain_db.set(figures["snr"]["gain"]["db"] if figures["snr"] else None)
@@ -58,13 +67,17 @@ class EmrestoreModel(EMFile):
         """The key of that method's paper."""
         return _METHODS[self._method.get("cryocare")][1]
 
+    def check_method(self, method: str) -> None:
+        """Refuse a model that another protocol applies than the one for that method."""
+        own, wanted = (
+            _PROTOCOLS.get(m, "denoise images") for m in (self._method.get("cryocare"), method)
+        )
+        if own != wanted:
+            raise UserError(f'This is a {self.method_name} model. Use it in "{own}".')
+
     def check_suits(self, checks: CheckOptions, kind: str) -> None:
         """Refuse an input, of the engine's `kind` or "halves", that the model is not for."""
-        for_halves = self._method.get("cryocare") == "cryocare"
-        if for_halves and kind != "halves":
-            raise UserError('This model is for half tomograms. Use it in "cryoCARE predict".')
-        if kind == "halves" and not for_halves:
-            raise UserError(f'This is a {self.method_name} model. Use it in "denoise images".')
+        self.check_method("cryocare" if kind == "halves" else "for images")
         if self._axes.get() == 3 and kind not in ("halves", "volume"):
             raise UserError("This model was trained in 3D, so it needs tomograms or stacks.")
         sizes = {"The input": checks.voxel_size_angstrom, "the model": self.voxel_size_angstrom}

@@ -61,6 +61,23 @@ def test_export_writes_imods_names_and_a_header_that_models_fit(tmp_path):
         emrestore.export(**given | {"thickness": 60}, bin=2, tomogram=bare, output=tmp_path / "c")
 
 
+@pytest.mark.parametrize("tilt", ["SHIFT 2 0", "OFFSET 35"])
+def test_a_tomogram_of_another_geometry_is_not_exported(tilt, tmp_path):
+    made(write_project(tmp_path, tilt), tmp_path / "out/moved.mrc")
+    given = {"tomogram": tmp_path / "out/moved.mrc", "thickness": 40}
+    emrestore.export(tmp_path, tmp_path / "out/a", **given)
+    with pytest.raises(emrestore.UserError, match="does not overlay"):
+        emrestore.export(tmp_path / "TS.mrc", tmp_path / "out/b", **given)
+
+
+def test_another_pixel_size_leaves_local_alignments_as_they_were(data, tmp_path):
+    folder = data / "imod/projects/10_local"
+    emrestore.export(folder, tmp_path, pixel_size_angstrom=1.35)
+    assert np.allclose(
+        made(folder, tmp_path / "a.mrc"), made(tmp_path, tmp_path / "b.mrc"), atol=1e-3
+    )
+
+
 @pytest.mark.long
 def test_the_exported_step_denoises_its_project(tmp_path):
     emrestore.export(write_project(tmp_path, noise=20, halves=True), tmp_path / "imod")
@@ -188,6 +205,12 @@ def test_relions_own_halves_are_denoised_and_listed(model_path, tmp_path):
     )
     emrestore.export(star, tmp_path / "new.star", format="relion", tomogram=tmp_path / "out")
     assert only_row(tmp_path / "new.star").rlnTomoReconstructedTomogramDenoised == str(result)
+
+
+def test_a_tomogram_of_another_size_is_not_listed(tmp_path):
+    other = write(tmp_path / "other.mrc", np.ones((20, 40, 40), np.float32), 5.0)
+    with pytest.raises(emrestore.UserError, match="rlnTomoSize"):
+        emrestore.export(write_star(tmp_path), tmp_path / "a.star", format="relion", tomogram=other)
 
 
 def test_a_missing_micrograph_is_named_with_its_star_file(tmp_path):

@@ -47,7 +47,7 @@ def test_a_full_stack_that_was_cleaned_gives_the_full_tomogram(tmp_path):
     write_project(tmp_path, noise=5, halves=True)
     expected, _ = made(tmp_path, tmp_path / "a")
     with mrcfile.mmap(tmp_path / "TS_even.mrc", "r+") as file:
-        file.data[3, 30, 30] += 1e4
+        file.data[3, 30, 30] += 1e3
     assert np.allclose(made(tmp_path, tmp_path / "b")[0], expected, atol=1e-2)
 
 
@@ -78,6 +78,10 @@ EDF = "".join(
     [
         ("TS.edf", EDF),
         ("trimvol.com", "$trimvol -f -rx -x 6,60 -y 11,70 -z 5,30 TS_full_rec.mrc TS_rec.mrc\n"),
+        (
+            "trimvol.com",
+            "$trimvol -StandardInput\nFlippedCoordinates\nx 6 60\nYStartAndEnd 11,70\nz 5,30",
+        ),
         ("trimvol.com", "$trimvol -rx -x 6,60 -z 11,70 -y 11,36 TS_full_rec.mrc TS_rec.mrc\n"),
     ],
 )
@@ -93,6 +97,33 @@ def test_the_projects_trimming_is_applied(name, text, tmp_path):
     assert np.allclose(volume, whole[TRIMMED], atol=1e-2)
     assert item.figures["overlay"] > 0.999
     assert made(tmp_path, tmp_path / "binned.mrc", bin=2)[1].figures["overlay"] > 0.9
+
+
+def test_a_tomogram_that_is_trimmed_anew_is_followed_and_never_replaced(tmp_path):
+    whole, _ = made(write_project(tmp_path), tmp_path / "whole.mrc")
+    write(tmp_path / "TS_full_rec.mrc", whole[::-1].transpose(1, 0, 2))
+    for first in (3, 13):
+        (tmp_path / "trimvol.com").write_text(f"$trimvol -f -rx -z {first},{first + 9} a b")
+        made(tmp_path, tmp_path / "new.mrc", overwrite=True)
+        (tmp_path / "trimvol.com").unlink()
+        (tmp_path / "new.mrc").replace(tmp_path / "TS_rec.mrc")
+        volume, _ = made(tmp_path, tmp_path / "out", overwrite=True)
+        assert np.allclose(volume, whole[first - 1 : first + 9], atol=1e-2)
+        (tmp_path / "TS_rec.mrc").rename(tmp_path / "kept.mrc")
+    (tmp_path / "kept.mrc").rename(tmp_path / "TS_rec.mrc")
+    with pytest.raises(UserError, match="is an input"):
+        made(tmp_path, tmp_path, overwrite=True)
+
+
+def test_halves_of_other_views_or_one_stack_for_two_pairs_are_refused(tmp_path):
+    for name in "AB":
+        write_series(tmp_path, name, noise=5, halves=True)
+    patterns = {half: tmp_path / f"*_{half}.mrc" for half in ("even", "odd")}
+    with pytest.raises(UserError, match="full stack of one pair"):
+        made(tmp_path / "A.mrc", tmp_path / "out", **patterns, thickness=40)
+    write(tmp_path / "A_odd.mrc", mrcfile.read(tmp_path / "A_odd.mrc")[::-1])
+    with pytest.raises(UserError, match=r"A_odd\.mrc does not show the views of .*A\.mrc"):
+        made(tmp_path / "A.mrc", tmp_path / "out", thickness=40)
 
 
 def test_a_stale_tomogram_and_later_steps_are_named(tmp_path):

@@ -65,6 +65,20 @@ def denoised(shared_project, imported, trained):
     return _launched(shared_project, kind, numberOfThreads=3, **inputs)
 
 
+@pytest.fixture(scope="session")
+def projects(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("eTomo projects")
+    script = "import sys, pathlib, tilt_scenes as t\n"
+    script += "t.write_project(pathlib.Path(sys.argv[1]), 'EXCLUDELIST 1,14', noise=2, halves=True)"
+    sandbox.in_engine(script, folder / "one")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def etomo(shared_project, projects):
+    return _launched(shared_project, protocols.ProtEmrestoreImportEtomo, projects=str(projects))
+
+
 @pytest.fixture
 def source(project, imported):
     """Make a set that a test fills by hand, as another plugin's run would."""

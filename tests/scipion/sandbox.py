@@ -41,6 +41,13 @@ def simulate(folder, names, shape=(32, 64, 64)):
     subprocess.run([ENGINE, "-c", script, folder, *names], check=True)
 
 
+def in_engine(script, *arguments):
+    """Run some code in the engine's environment, with its tests' helpers at hand."""
+    subprocess.run(
+        [ENGINE, "-c", script, *map(str, arguments)], cwd=ROOT / "tests/engine", check=True
+    )
+
+
 def new(project, kind, **values):
     """Make a protocol. A value of `(protocol, output name)` becomes a pointer."""
     plain = {name: value for name, value in values.items() if not isinstance(value, tuple)}

@@ -1,5 +1,4 @@
 import os
-import subprocess
 from pathlib import Path
 
 import mrcfile
@@ -20,27 +19,6 @@ pytestmark = pytest.mark.long
 def launch(project, kind, **values):
     os.chdir(project.path)
     return sandbox.launch(project, sandbox.new(project, kind, **values))
-
-
-def engine(script, *arguments):
-    folder = sandbox.ROOT / "tests/engine"
-    subprocess.run([sandbox.ENGINE, "-c", script, *map(str, arguments)], cwd=folder, check=True)
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("eTomo projects")
-    script = "import sys, pathlib, tilt_scenes\n"
-    script += (
-        "tilt_scenes.write_project(pathlib.Path(sys.argv[1]), sys.argv[2], noise=2, halves=True)"
-    )
-    engine(script, folder / "one", "EXCLUDELIST 1,14")
-    return folder
-
-
-@pytest.fixture(scope="module")
-def etomo(shared_project, folder):
-    return launch(shared_project, protocols.ProtEmrestoreImportEtomo, projects=str(folder))
 
 
 def volumes(run):
@@ -65,14 +43,14 @@ def offered(project, series, sampling_rate=5.0):
     return holder, "series"
 
 
-def test_a_project_comes_in_with_its_alignment_exclusions_and_halves(project, etomo, folder):
+def test_a_project_comes_in_with_its_alignment_exclusions_and_halves(project, etomo, projects):
     series = read_set(etomo.tilt_series).items["TS"]
     assert [view.getIndex() for view in series.views if not view.isEnabled()] == [1, 14]
     assert (etomo.tilt_series.hasOddEven(), etomo.tilt_series.getAnglesCount()) == (True, 21)
     assert series.series.getAcquisition().getTiltAxisAngle() == pytest.approx(85, abs=0.01)
     matrix = series.views[2].getTransform().getMatrix()
     assert np.allclose(
-        [*matrix[:2, :2].ravel(), *matrix[:2, 2]], np.loadtxt(folder / "one/TS.xf")[2]
+        [*matrix[:2, :2].ravel(), *matrix[:2, 2]], np.loadtxt(projects / "one/TS.xf")[2]
     )
     tomogram, (full, odd, even) = volumes(etomo)
     assert (etomo.tomograms.getSamplingRate(), tomogram.getDim()) == (5, (64, 80, 40))
@@ -89,7 +67,7 @@ def test_another_series_lends_its_alignment_and_exclusions(project, etomo, tmp_p
     for view in bare.views:
         view.setTransform(None)
         view.setEnabled(True)
-        view.setTiltAngle(view.getTiltAngle() + 2)
+        view.setTiltAngle(3 - view.getTiltAngle())
         # One file a view, as some motion correctors leave them.
         path = tmp_path / f"{view.getIndex()}.mrc"
         mrcfile.write(path, mrcfile.read(view.getFileName())[view.getIndex() - 1])
@@ -97,6 +75,7 @@ def test_another_series_lends_its_alignment_and_exclusions(project, etomo, tmp_p
     for view in binned.views:
         view.getTransform().getMatrix()[:2, 2] /= 4
         view.setAcquisitionOrder(22 - view.getAcquisitionOrder())
+    del binned.views[0]
     kind, given = protocols.ProtEmrestoreHalfTomograms, offered(project, bare)
     problems = sandbox.new(project, kind, tilt_series=given, thickness=40).validate()
     assert "TS has no alignment" in problems[0]
@@ -104,13 +83,16 @@ def test_another_series_lends_its_alignment_and_exclusions(project, etomo, tmp_p
     lent = offered(project, binned, 20.0)
     run = launch(project, kind, tilt_series=given, alignment_from=lent, thickness=40)
     assert np.allclose(volumes(run)[1], volumes(etomo)[1], atol=0.02)
+    for path in tmp_path.glob("*.mrc"):
+        mrcfile.write(path, mrcfile.read(path)[::-1].copy(), overwrite=True)
+    assert "same orientation" in sandbox.launch(project, run, finishes=False).failures()["TS"]
 
 
-def test_an_exported_project_has_the_series_geometry(project, etomo, folder):
+def test_an_exported_project_has_the_series_geometry(project, etomo, projects):
     inputs = {"tilt_series": (etomo, "tilt_series"), "tomograms": (etomo, "tomograms")}
     run = launch(project, protocols.ProtEmrestoreExportImod, **inputs)
     place = run._folder() / "TS"
-    ours, theirs = read_project(place / "tilt.com"), read_project(folder / "one/tilt.com")
+    ours, theirs = read_project(place / "tilt.com"), read_project(projects / "one/tilt.com")
     assert (ours.used, ours.reconstruction.thickness) == (theirs.used, 40)
     assert np.allclose(*(one.alignment.transforms[one.used] for one in (ours, theirs)))
     assert np.array_equal(*(mrcfile.read(one.halves[0][0].path) for one in (ours, theirs)))
@@ -127,7 +109,7 @@ def test_the_template_goes_from_movies_to_a_denoised_tomogram(project, tmp_path)
         "emrestore.halves(f'{movies}/TS.mdoc', rest)\n"
         "emrestore.export(f'{rest}/TS.mrc', f'{rest}/project', thickness=32)\n"
     )
-    engine(script, tmp_path / "movies", tmp_path / "etomo")
+    sandbox.in_engine(script, tmp_path / "movies", tmp_path / "etomo")
     (template,) = [t for t in Plugin().getTemplates() if t.name == "movies_to_denoised"]
     template.replaceEnvVariables()
     template.parseContent()

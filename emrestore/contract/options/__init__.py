@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from emrestore.contract.options import cryocare
+from emrestore.contract.options import cryocare, fit
 from emrestore.contract.options.base import Options
 from emrestore.contract.options.denoising import DenoiseOptions, TrainOptions
 from emrestore.contract.options.halves import HalvesOptions
@@ -21,6 +21,9 @@ COMMANDS: dict[str, type[Options]] = {
     "psf": PsfOptions,
     "deconvolve": DeconvolveOptions,
     "score": ScoreOptions,
+    "fit train": fit.FitTrainOptions,
+    "fit reconstruct": fit.FitReconstructOptions,
+    "fit upsample": fit.FitUpsampleOptions,
     "cryocare extract": cryocare.CryocareExtractOptions,
     "cryocare train": cryocare.CryocareTrainOptions,
     "cryocare predict": cryocare.CryocarePredictOptions,

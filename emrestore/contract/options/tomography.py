@@ -27,7 +27,7 @@ class StackOptions(Options):
         None, "The IMOD transforms that align the stack. The default is NAME.xf beside it, if any."
     )
     exclude: str = option("", "More views to leave out, counted from 1, as in 1-2,14.")
-    global_only: bool = option(False, "Go without the local alignments of an AreTomo .aln file.")
+    global_only: bool = option(False, "Go without local alignments. AreTomo's need this.")
 
 
 @dataclass(frozen=True)
@@ -97,8 +97,6 @@ class SeriesOptions(Options):
         super()._check_together(problems)
         if bool(self.even) != bool(self.odd) or not (self.input or self.even):
             problems.add("Give --input, or --even and --odd.")
-        if self.even and len(self.input) > 1:
-            problems.add("With --even and --odd, --input may be only their one full stack.")
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Networks. In prediction, none depends on the tile it is given."""
+"""The networks."""
