@@ -71,6 +71,17 @@ def test_the_projector_agrees_with_the_cpu():
     )
 
 
+@pytest.mark.parametrize("preset", ["default", "paper"])
+def test_a_transformer_from_the_gpu_reconstructs_as_on_the_cpu(preset, tmp_path):
+    write_project(tmp_path, noise=3)
+    model, settings = tmp_path / "m.safetensors", {"steps": 5, "patch": 32, "preset": preset}
+    emrestore.fit_train(output=model, angles=tmp_path / "TS.tlt", device="cuda", **settings)
+    for device in ("cpu", "cuda"):
+        emrestore.fit_reconstruct(tmp_path, tmp_path / f"{device}.mrc", model=model, device=device)
+    on_cpu, on_gpu = (mrcfile.read(tmp_path / f"{device}.mrc") for device in ("cpu", "cuda"))
+    assert (on_cpu - on_gpu).std() < 0.02 * on_cpu.std()
+
+
 @pytest.mark.parametrize("tilt", ["", "XAXISTILT 5\nLOG 0"])
 def test_reconstruction_agrees_with_the_cpu(tilt, tmp_path, monkeypatch):
     monkeypatch.setattr(reconstruction, "_ALWAYS_EXACT", 0)
