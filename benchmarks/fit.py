@@ -120,7 +120,7 @@ def super_resolution(work, data):
     psnr = [
         np.mean(10 * np.log10(255**2 / ((x - truths) ** 2).mean((1, 2)))) for x in (low, result)
     ]
-    figures = {"low_pass_db": psnr[0], "db": psnr[1], "frc_rings_5_to_13": frc}
+    figures = {"low_pass_db": float(psnr[0]), "db": float(psnr[1]), "frc_rings_5_to_13": frc}
     return figures | {"steps": 1000, "train_s": seconds, "upsample_s": applying}
 
 

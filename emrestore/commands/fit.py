@@ -17,7 +17,7 @@ from emrestore.commands.inputs import load_model, model_digest
 from emrestore.commands.model_items import ModelItem, model_place, only_train
 from emrestore.commands.reconstruct import check_one_file, check_plan
 from emrestore.commands.series import find_series
-from emrestore.contract.checks import check_angles, check_voxel_sizes
+from emrestore.contract.checks import check_angles, check_voxel_sizes, sizes_agree
 from emrestore.contract.errors import Problems, UserError
 from emrestore.contract.image_names import IMAGE_ENDING, MRC_ENDING, TIFF_ENDING, stem_of
 from emrestore.contract.jobs import Outcome
@@ -51,8 +51,15 @@ def train(options: FitTrainOptions, outcome: Outcome) -> None:
     images = open_inputs(options.input, "--input", options, options.kind) if options.input else []
     for image in images:
         planes, rows, columns = image.shape
-        if min(planes if image.kind == "volume" else rows, columns) < _SMALLEST_REFERENCE:
+        is_sliced = image.kind == "volume" and not options.super_resolution
+        if min(planes if is_sliced else rows, columns) < _SMALLEST_REFERENCE:
             raise UserError(f"{image.path} has images under {_SMALLEST_REFERENCE} pixels a side.")
+    sizes = [image.pixel_size_angstrom for image in images if image.pixel_size_angstrom]
+    if sizes and not sizes_agree(sizes):
+        raise UserError(
+            f"The references have pixels of {min(sizes):g} to {max(sizes):g} Å. Train a model for "
+            "each size, or give them all one with --pixel-size-nm."
+        )
     angles = read_angles(options.angles).tolist() if options.angles else []
     if options.angles and not 2 <= len(set(angles)) <= len(angles) <= 360:
         raise UserError(f"{options.angles} must hold from 2 to 360 different angles.")

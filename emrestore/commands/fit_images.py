@@ -12,9 +12,9 @@ from emrestore import __version__
 from emrestore.bindings.mrc.writing import Layout
 from emrestore.commands.progress import Meter, log
 from emrestore.contract.errors import UserError
-from emrestore.contract.image_names import labelled_bar_rows
+from emrestore.contract.image_names import FROM_THE_TOP, labelled_bar_rows
 from emrestore.contract.options.fit import FitUpsampleOptions
-from emrestore.contract.volumes import pieces, whole
+from emrestore.contract.volumes import Shape, pieces, whole
 from emrestore.io.atomic import replacing
 from emrestore.io.images import Image
 from emrestore.io.images.files import MrcFile
@@ -49,19 +49,31 @@ def enlarge(
                 meter.update(part.stop / shape[0])
 
     if as_tiff:
-        sides = shape[shape[0] == 1 :]
+        sides, step = shape[shape[0] == 1 :], 1 if image.files[0].starts_at_top else -1
         form = Form(sides, "ZYX"[-len(sides) :], np.dtype(np.float32)).calibrated(size)
+        strips = (plane[::step][rows] for plane in planes() for rows in form.strips)
         with replacing(path) as temporary:
-            write_strips(
-                temporary, form, (p[rows] for p in planes() for rows in form.strips), _LABEL
-            )
+            write_strips(temporary, form, strips, _LABEL)
     else:
-        first = image.files[0]
-        labels = first.volume.header.labels if isinstance(first, MrcFile) else []
-        kept = [label for label in labels if not labelled_bar_rows([label])]
-        with new_mrc(path, Layout.new(shape, size, [*kept, _LABEL], is_stack=True)) as write:
+        with new_mrc(path, _layout(image, shape, size, factor)) as write:
             for z, plane in enumerate(planes()):
                 write((slice(z, z + 1), *whole(shape)[1:]), plane[None])
     log.info("Wrote %s. Its added frequencies are inferred, not measured.", path)
     given = {"coefficients_given": int(known.sum()), "coefficients": len(known)}
     return {"device": describe_device(device), "shape": shape, "voxel_size_angstrom": size, **given}
+
+
+def _layout(image: Image, shape: Shape, size: float | None, factor: int) -> Layout:
+    """Describe a file over the same field as the input, with finer pixels in x and y."""
+    if not isinstance(first := image.files[0], MrcFile):
+        return Layout.new(shape, size, [FROM_THE_TOP, _LABEL], is_stack=True)
+    header = first.volume.header
+    labels = [label for label in header.labels if not labelled_bar_rows([label])]
+    place: dict[str, Any] = {"imod_origin": header.imod_origin, "imod_angles": header.imod_angles}
+    layout = Layout.new(shape, size, [*labels, _LABEL], is_stack=header.is_stack, **place)
+    old, new = header.fields, layout.fields
+    if size and header.voxel_size_angstrom and min(old.my, old.mz) > 0:
+        scale = size * factor / header.voxel_size_angstrom
+        new.cella.y = scale * old.cella.y / old.my / factor * new.my
+        new.cella.z = scale * old.cella.z / old.mz * new.mz
+    return layout

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from emrestore.bindings.imod.geometry import make_plan
+from emrestore.bindings.imod.tables import view_list_text
 from emrestore.bindings.mrc.volume import MrcVolume
 from emrestore.bindings.mrc.writing import Layout, writing
 from emrestore.commands.progress import Meter, log
@@ -25,14 +26,15 @@ from emrestore.io.atomic import scratch
 from emrestore.io.volumes import new_mrc
 from emrestore.learning import devices
 from emrestore.learning.model import Model, on_device
-from emrestore.learning.networks.trec import TRec, flatness
-from emrestore.tomography.slices import Agreement
+from emrestore.learning.networks.trec import TRec
+from emrestore.tomography.slices import Agreement, flatness, noise_over_signal
 from emrestore.tomography.slicing import Slicing
 
 _MOST_ERROR_PX = 0.5
 _LARGEST_BATCH = 256
 # Images whose mean is so many standard deviations above zero are taken for counts.
-_COUNTS_LEVEL = 2.0
+_COUNTS_LEVEL = 1.0
+_DARK_SHARE, _MOST_EXCESS_MISFIT = 0.05, 0.3
 
 
 def make_tomogram(
@@ -71,7 +73,7 @@ def make_tomogram(
                     *whole(box_shape(box))[1:],
                 )
                 write(place, slicing.plane(lines, rows.start, z, box[1])[None])
-    notes = [*series.notes, *maker.notes()]
+    notes = [*series.notes, *maker.notes(plan.voxel_size_angstrom)]
     for note in notes:
         log.warning("%s: %s", series.name, note)
     log.info(
@@ -124,7 +126,7 @@ class _SliceMaker:
                 self._squares += [
                     float(v[kept, inside].square().sum()) for v in (residual, sinograms)
                 ]
-                self._noises += estimate.noise[kept].tolist()
+                self._noises += noise_over_signal(sinograms[kept]).tolist()
                 yield part, (estimate.slices * estimate.scale + estimate.level)[kept]
                 meter.update(part.stop / count)
 
@@ -133,14 +135,25 @@ class _SliceMaker:
         """The RMS of what the slices leave unexplained, over that of the images."""
         return round(math.sqrt(self._squares[0] / max(self._squares[1], 1e-30)), 4)
 
-    def notes(self) -> list[str]:
-        """Say if the images are noisier than any that the model has seen."""
-        if np.median(self._noises) <= 1.5 * self._facts["most_noise"]:
-            return []
-        return [
-            "The images are noisier than any that the model was trained on, so noise may come out "
-            "as structure. Train with a higher --noise."
-        ]
+    def notes(self, voxel_size_angstrom: float) -> list[str]:
+        """Say how the images were taken, and where they are unlike the model's training."""
+        notes, noise = [], float(np.median(self._noises))
+        if self._gains.numel() > 1:
+            notes.append("The images are taken for counts, and each is divided by its mean.")
+        least, most = self._facts["voxel_range"] or (0, math.inf)
+        if not 0.85 * least <= voxel_size_angstrom <= 1.15 * most:
+            notes.append(f"The model's simulated cells had voxels of {least:g} to {most:g} Å.")
+        if self.misfit > noise / math.hypot(1, noise) + _MOST_EXCESS_MISFIT:
+            notes.append(
+                f"The tomogram leaves {self.misfit:.0%} of the images UNEXPLAINED, more than their "
+                "noise. Check the alignment, the thickness and the model."
+            )
+        if noise > 1.5 * self._facts["most_noise"]:
+            notes.append(
+                "The images are noisier than any that the model was trained on, so noise may come "
+                "out as structure. Train with a higher --noise."
+            )
+        return notes
 
     def _sinograms(self, rows: np.ndarray) -> Tensor:
         total = torch.stack([self._slicing.sinograms(stack, rows) for stack in self._stacks]).sum(0)
@@ -153,7 +166,14 @@ class _SliceMaker:
             image = np.sum([stack[(slice(view, view + 1),)] for stack in self._stacks], axis=0)
             moments.append([image.mean(dtype=np.float64), image.std()])
         means, spreads = torch.tensor(moments, dtype=torch.float32).T[..., None]
-        return means, means if bool((means > _COUNTS_LEVEL * spreads).all()) else torch.ones(1)
+        if (means - _COUNTS_LEVEL * spreads).median() <= 0:
+            return means, torch.ones(1)
+        is_dark = (means < _DARK_SHARE * means.median()).flatten().tolist()
+        if dark := [view for view, flag in zip(self._series.used, is_dark, strict=True) if flag]:
+            raise UserError(
+                f"{self._series.source} has dark views. Add --exclude {view_list_text(dark)}"
+            )
+        return means, means
 
     def _check_background(self, rows: np.ndarray) -> None:
         if float(flatness(self._sinograms(rows)).median()) > 2 * self._facts["most_flatness"] + 1:

@@ -8,7 +8,6 @@ import numpy as np
 
 from emrestore.commands.progress import Meter, log
 from emrestore.commands.session import SessionFiles, run_training, training_figures
-from emrestore.contract.checks import sizes_agree
 from emrestore.contract.errors import UserError
 from emrestore.contract.options.fit import FitSettings, FitTrainOptions
 from emrestore.io.images import Image
@@ -16,7 +15,7 @@ from emrestore.learning.devices import choose_device, describe_device
 from emrestore.learning.methods.fit import SResMethod, TRecMethod
 from emrestore.learning.model import Model
 from emrestore.learning.references import Reference, References
-from emrestore.simulation.slabs import cell_slab
+from emrestore.simulation.slabs import VOXEL_RANGE, cell_slab
 
 _SLABS, _STEPS_A_SLAB = 24, 20
 _SLAB_NOISE = 1.5
@@ -55,7 +54,11 @@ def train_transformer(
     )
     trainer = run_training(method, method.budget(), device, files)
     sizes = [image.pixel_size_angstrom for image in images if image.pixel_size_angstrom]
-    model = method.model(trainer.curve, statistics.median(sizes) if sizes_agree(sizes) else None)
+    model = method.model(
+        trainer.curve,
+        statistics.median(sizes) if sizes else None,
+        voxel_range=None if images else VOXEL_RANGE,
+    )
     log.info("Trained %d steps in %.0f s.", trainer.step, trainer.seconds)
     return model, training_figures(model, trainer) | {"images": references.count, "task": task}
 

@@ -8,13 +8,15 @@ from scipy import fft
 from emrestore.simulation.cell import cell_density
 from emrestore.tomography.filters import contrast_transfer
 
+#: In ångströms.
+VOXEL_RANGE = (10, 30)
 # Wide enough for the rays of a 96-pixel window at 60 degrees.
 _SHAPE = (96, 24, 384)
 
 
 def cell_slab(rng: np.random.Generator) -> NDArray[np.float32]:
     """Draw a dark `(z, y, x)` slab, with a random scale, crowding, thickness and defocus."""
-    size = rng.uniform(10, 30)
+    size = rng.uniform(*VOXEL_RANGE)
     membranes, filaments, particles = rng.uniform(0.1, (1.5, 1.5, 4)) * (10 / size)
     density = cell_density(
         _SHAPE, size, rng, membranes=membranes, filaments=filaments, particles=particles

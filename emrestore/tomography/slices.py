@@ -169,3 +169,15 @@ def noise_level(sinograms: Tensor) -> Tensor:
     """Estimate each sinogram's noise SD, from its fourth differences along the detector."""
     differences = sinograms.diff(n=min(4, sinograms.shape[-1] - 1))
     return differences.flatten(1).abs().mean(1) * math.sqrt(math.pi / 2 / 70)
+
+
+def noise_over_signal(sinograms: Tensor) -> Tensor:
+    """Estimate each sinogram's noise SD over that of the rest, up to 10."""
+    share = (noise_level(sinograms) / sinograms.flatten(1).std(1).clamp(min=1e-30)).clamp(max=0.995)
+    return share / (1 - share**2).sqrt()
+
+
+def flatness(sinograms: Tensor) -> Tensor:
+    """Give each sinogram's mean over its spread, which is high on a bright background."""
+    values = sinograms.flatten(1)
+    return values.mean(1).abs() / values.std(1).clamp(min=1e-30)

@@ -139,6 +139,20 @@ def test_noise_that_the_model_has_not_seen_is_named(objects, tmp_path):
     assert "noisier" in item.figures["notes"][-1]
 
 
+def test_pure_noise_is_named_and_a_dark_view_is_refused(slabs, tmp_path):
+    write_project(tmp_path)
+    images = np.random.default_rng(0).normal(100, 5, (21, 64, 80)).astype(np.float32)
+    write(tmp_path / "TS.mrc", images, 10.0)
+    (tmp_path / "TS.xf").unlink()
+    given = {"model": slabs, "thickness": 12}
+    (item,) = emrestore.fit_reconstruct(tmp_path / "TS.mrc", tmp_path / "a", **given).items
+    assert "noisier" in item.figures["notes"][-1]
+    images[4] = 0
+    write(tmp_path / "TS.mrc", images, 10.0)
+    with pytest.raises(emrestore.UserError, match="--exclude 5"):
+        emrestore.fit_reconstruct(tmp_path / "TS.mrc", tmp_path / "b", **given)
+
+
 def test_super_resolution_adds_true_detail_and_keeps_what_was_measured(folder, tmp_path):
     references = write(tmp_path / "references.mrcs", shapes(2400, 0, (15, 15)), 0)
     model = trained(tmp_path, "m", input=references, super_resolution=True, steps=150)
@@ -153,6 +167,11 @@ def test_super_resolution_adds_true_detail_and_keeps_what_was_measured(folder, t
         > true_snr_db(low, truths) + 1
     )
     assert "inferred" in read_header(tmp_path / "a_upsampled.mrc").labels[-1]
+
+    mrcfile.write(tmp_path / "v.mrc", truths[:3], voxel_size=(10, 20, 30))
+    emrestore.fit_upsample(tmp_path / "v.mrc", tmp_path, model=model, factor=2)
+    with mrcfile.open(tmp_path / "v_upsampled.mrc") as file:
+        assert file.voxel_size.item() == (5, 10, 30)
 
     image = (100 + 100 * shapes(1, 2, (23, 31))[0]).astype(np.uint8)
     tifffile.imwrite(tmp_path / "b.tif", image)

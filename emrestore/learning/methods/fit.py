@@ -15,11 +15,11 @@ from emrestore.contract.volumes import Shape
 from emrestore.learning import fourier, optimisers
 from emrestore.learning.model import Model, ModelInfo, new_network, on_device
 from emrestore.learning.networks.sres import FEWEST_RINGS, SRes
-from emrestore.learning.networks.trec import Estimate, TRec, flatness
+from emrestore.learning.networks.trec import TRec
 from emrestore.learning.overlaps import Overlaps
 from emrestore.learning.references import References
 from emrestore.learning.training import Budget, Point, is_due_evenly
-from emrestore.tomography.slices import Agreement, Slices
+from emrestore.tomography.slices import Agreement, Slices, flatness, noise_over_signal
 
 _Network = TypeVar("_Network", TRec, SRes)
 # Larger references are cut into pieces.
@@ -93,10 +93,12 @@ class _Fit(Generic[_Network]):
         """Give what the model's header says of the training data."""
         return {}
 
-    def model(self, curve: Sequence[Point], voxel_size_angstrom: float | None) -> Model:
+    def model(
+        self, curve: Sequence[Point], voxel_size_angstrom: float | None, **more: Any
+    ) -> Model:
         """Give the trained model."""
         self.network.eval()
-        options = dataclasses.asdict(self.settings) | self.facts()
+        options = dataclasses.asdict(self.settings) | self.facts() | more
         info = ModelInfo(
             self._architecture, self.name, voxel_size_angstrom=voxel_size_angstrom, options=options
         )
@@ -158,15 +160,12 @@ class TRecMethod(_Fit[TRec]):
             "round_shape": self.shape if is_round else None,
         }
 
-    @torch.no_grad()
     def facts(self) -> dict[str, Any]:
         """Describe the training data, so that other data can be told from them."""
-        rng, noises, levels = np.random.default_rng(0), [], []
-        for _ in range(math.ceil(_VALIDATION_SAMPLES / self.batch)):
-            samples = self._samples(rng, self.batch, False)
-            noises.append(self.estimate(samples)[0].noise)
-            levels.append(flatness(samples[:, math.prod(self.shape) :]))
-        noise, level = (float(torch.cat(values).quantile(0.95)) for values in (noises, levels))
+        rng, count = np.random.default_rng(0), math.ceil(_VALIDATION_SAMPLES / self.batch)
+        samples = torch.cat([self._samples(rng, self.batch, False) for _ in range(count)])
+        sinograms = self._parts(samples)[1]
+        noise, level = (float(f(sinograms).quantile(0.95)) for f in (noise_over_signal, flatness))
         return self._facts | {"most_noise": noise, "most_flatness": level}
 
     @property
@@ -176,8 +175,10 @@ class TRecMethod(_Fit[TRec]):
 
     def loss(self, samples: Tensor, fraction: float | None) -> Tensor:
         """Give the squared error, and for the thesis's network its Fourier loss too."""
+        truth, sinograms = self._parts(samples)
         with self._pass(fraction) as share:
-            estimate, truth = self.estimate(samples, share)
+            estimate = self.network.estimate(sinograms, self.agreement, share)
+        truth = (truth - estimate.level) / estimate.scale
         errors = (estimate.slices - truth).square().mean((1, 2))
         if not self.is_paper:
             # The mean of the logarithms is the mean PSNR, in which no slice outweighs the others.
@@ -189,13 +190,12 @@ class TRecMethod(_Fit[TRec]):
         count = estimate.polar[0].shape[1]
         return errors.mean() + fourier.coefficient_loss(*estimate.polar, targets[:, :count])
 
-    def estimate(self, samples: Tensor, share: float = 1) -> tuple[Estimate, Tensor]:
-        """Reconstruct samples, and give their truth in the estimate's units."""
-        pixels = math.prod(self.shape)
-        sinograms = samples[:, pixels:].unflatten(1, (-1, self.shape[1]))
-        estimate = self.network.estimate(sinograms, self.agreement, share)
-        truth = samples[:, :pixels].unflatten(1, self.shape)
-        return estimate, (truth - estimate.level) / estimate.scale
+    def _parts(self, samples: Tensor) -> tuple[Tensor, Tensor]:
+        """Give the slices and their sinograms."""
+        pixels, width = math.prod(self.shape), self.shape[1]
+        return samples[:, :pixels].unflatten(1, self.shape), samples[:, pixels:].unflatten(
+            1, (-1, width)
+        )
 
     def _samples(self, rng: np.random.Generator, count: int, held_out: bool) -> Tensor:
         wide = self.references.draw(rng, count, self._wide.shape, held_out).to(self.device)

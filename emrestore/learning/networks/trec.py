@@ -25,8 +25,6 @@ class Estimate(NamedTuple):
     #: `(batch, 1, 1)`: the result is `slices * scale + level`.
     scale: Tensor
     level: Tensor
-    #: `(batch,)`: the sinograms' noise, in those units.
-    noise: Tensor
     #: The thesis's network also gives each window's amplitudes and phases, for its loss.
     polar: tuple[Tensor, Tensor] | None
 
@@ -117,7 +115,7 @@ class TRec(Network):
                     level_map = noise[:, None, None].log1p().expand_as(step) * support + support
                     change, hidden = stage(torch.stack([slices, step, level_map], 1), hidden)
                     slices = slices + change
-        return Estimate(slices * support, scale, level, noise, polar)
+        return Estimate(slices * support, scale, level, polar)
 
     def _transformed(
         self, sinograms: Tensor, first: Tensor, agreement: Agreement, share: float
@@ -198,12 +196,6 @@ class _Stage(nn.Module):
         features = self.before(features if hidden is None else features + hidden)
         features = self.after(features + self.up(self.coarse(self.down(features))))
         return pixel_shuffle(self.head(features), 2)[:, 0, :height, :width].float(), features
-
-
-def flatness(sinograms: Tensor) -> Tensor:
-    """Give each sinogram's mean over its spread, which is high on a bright background."""
-    values = sinograms.flatten(1)
-    return values.mean(1).abs() / values.std(1).clamp(min=1e-30)
 
 
 def _blurred(windows: Tensor) -> Tensor:
