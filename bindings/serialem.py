@@ -1,13 +1,12 @@
 """SerialEM's mdoc and defect files. Tomo5 writes mdoc files too."""
 
 import contextlib
-import itertools
 import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +16,7 @@ from emrestore.contract.text import read_text
 from emrestore.contract.volumes import Shape, describe
 
 _DATE_FORMATS = ("%d-%b-%y %H:%M:%S", "%d-%b-%Y %H:%M:%S", "%Y-%m-%d %H:%M:%S")
+_SAME_ANGLE_DEG = 0.25
 _DEFECT_VALUES = {"usablearea": 4, "partialbadcolumn": 4, "partialbadrow": 4, "badpixels": 2}
 _DEFECT_LISTS = ("badcolumns", "badrows", "camerasizex", "camerasizey", *_DEFECT_VALUES)
 _DEFECT_NOTES = ("rotationandflip", "wasscaled", "k2type", "falcontype", "numtoavgsuperres")
@@ -74,6 +74,24 @@ class Mdoc:
         return [section.kind for section in self.sections].count("frameset") == 1
 
     @property
+    def is_series(self) -> bool:
+        """Whether it is of a tilt series, and not of one movie or of several at one angle."""
+        if self.is_of_one_movie or len(self.sections) == 1:
+            return not self.is_of_one_movie
+        angles = [section.number("TiltAngle") for section in self.sections]
+        known = [angle for angle in angles if angle is not None]
+        if len(known) < len(angles):
+            return bool(known) or self.sections[0].kind != "frameset"
+        return max(known) - min(known) > _SAME_ANGLE_DEG
+
+    @property
+    def stacks(self) -> list[Path]:
+        """Where the microscope's own stack may be."""
+        stem = self.path.stem
+        names = [stem, f"{stem}.mrc", PureWindowsPath(self.sections[0].text("ImageFile")).name]
+        return [self.path.parent / name for name in names if name]
+
+    @property
     def tilt_axis_deg(self) -> float | None:
         """The angle in SerialEM's title. Tomo5's is another quantity."""
         match = re.search(r"Tilt\s+axis\s+angle\s*=\s*(-?\d+\.?\d*)", "\n".join(self.titles), re.I)
@@ -105,7 +123,7 @@ def read_mdoc(path: Path) -> Mdoc:
 
 def acquisition_order(sections: Sequence[Section]) -> list[int] | None:
     """Give the blocks' indices from the first exposure to the last, or None if nothing tells."""
-    priors = [section.number("PriorRecordDose") or 0.0 for section in sections]
+    priors = [section.number("PriorRecordDose") for section in sections]
     stamps = [section.number("TimeStamp") for section in sections]
     for keys in (priors, [_seconds(section.text("DateTime")) for section in sections], stamps):
         known = [key for key in keys if key is not None]
@@ -114,18 +132,37 @@ def acquisition_order(sections: Sequence[Section]) -> list[int] | None:
             return sorted(range(len(known)), key=known.__getitem__)
     # Blocks that are not sorted by angle are still as they were written.
     angles = [section.number("TiltAngle") or 0.0 for section in sections]
-    is_sorted = angles in (sorted(angles), sorted(angles, reverse=True))
-    return None if is_sorted else list(range(len(sections)))
+    if angles not in (sorted(angles), sorted(angles, reverse=True)):
+        return list(range(len(sections)))
+    # One block without a prior dose is the first, if the others leave just the room for it.
+    known = [prior for prior in priors if prior is not None]
+    if known and len(set(known)) == len(known) == len(priors) - 1:
+        room = 1.5 * (sections[priors.index(None)].number("ExposureDose") or 0.0)
+        if 0 < min(known) < room:
+            return sorted(range(len(priors)), key=lambda index: priors[index] or 0.0)
+    return None
 
 
 def doses(sections: Sequence[Section], order: Sequence[int], per_tilt: float | None) -> list[float]:
     """Give each block's dose at the middle of its exposure, in electrons per Å²."""
     own = [per_tilt or section.number("ExposureDose") or 0.0 for section in sections]
-    priors = [section.number("PriorRecordDose") or 0.0 for section in sections]
-    if per_tilt or len(set(priors)) < len(priors):
-        totals = dict(zip(order, itertools.accumulate((own[i] for i in order), initial=0.0)))
-        priors = [totals[index] for index in range(len(sections))]
-    return [prior + dose / 2 for prior, dose in zip(priors, own)]
+    priors = [None if per_tilt else section.number("PriorRecordDose") for section in sections]
+    known = [prior for prior in priors if prior is not None]
+    if len(set(known)) < len(known):
+        priors = [None] * len(sections)
+    # Prior doses do without exposure doses, but only if they have no gap after the first.
+    needs_own = any(own) or (any(priors) and None in [priors[index] for index in order[1:]])
+    middles, last, total = [0.0] * len(sections), 0.0, 0.0
+    for index in order:
+        prior = total if (stated := priors[index]) is None else stated
+        if prior < last or (needs_own and own[index] <= 0):
+            cause = "a PriorRecordDose out of order" if prior < last else "no ExposureDose above 0"
+            raise UserError(
+                f"{sections[index].path}, line {sections[index].line}: the block has {cause}, so "
+                "the doses do not add up. Mend it, or give --dose-per-tilt or --no-dose-weighting."
+            )
+        middles[index], last, total = prior + own[index] / 2, prior, prior + own[index]
+    return middles
 
 
 def _seconds(text: str) -> float | None:

@@ -40,7 +40,8 @@ class MoviesInput(ProtEmrestoreBase):
                 f"The movies have the dark reference {movies.getDark()}, which cannot be applied "
                 "here. Subtract it first, or import them without it."
             )
-        values["gain"] = values["gain"] or (movies.getGain() and str(path_of(movies.getGain())))
+        if movies.getGain() and not (values["gain"] or values["no_gain"]):
+            values["gain"] = str(path_of(movies.getGain()))
         values = {**values, "gain": values["gain"] or None, "kind": "movie"}
         values["pixel_size_angstrom"] = movies.getSamplingRate()
         MovieOptions.from_mapping({name: values[name] for name in MovieOptions.types()})

@@ -48,6 +48,8 @@ def run(options: HalvesOptions, outcome: Outcome) -> None:
         _refuse_unused(options, [SplitOptions], "tilt series without movies")
     if not rest:
         _refuse_unused(options, [MovieOptions, DoseOptions], "movies")
+        if options.frames:
+            raise UserError(f"--frames {options.frames} holds no movie that --input names.")
     if rest:
         _run_movies(rest, options, outcome)
     if series:
@@ -67,7 +69,7 @@ def _refuse_unused(options: HalvesOptions, groups: list[type[Options]], inputs: 
 
 def _run_movies(inputs: list[Path], options: HalvesOptions, outcome: Outcome) -> None:
     sources, problems, summer = find_sources(inputs, options), Problems(), _Summer(options)
-    files = identities(path for source in sources for path in source.files)
+    files = identities(path for source in sources for path in source.files + source.stacks)
     items = [_item(source, options, len(sources)) for source in sources]
     for source, item in zip(sources, items, strict=True):
         item.check_place(files, options.overwrite, problems)
@@ -158,6 +160,7 @@ class _Summer:
                     raise UserError(
                         f"{device} has too little memory for {view.movie.path}."
                     ) from error
+                _check_gain_guess(figures[0], figures[index])
                 z = by_angle.index(index)
                 for role, write in writers.items():
                     box = slice(z, z + 1), slice(0, shape[1]), slice(0, shape[2])
@@ -201,7 +204,11 @@ class _Summer:
         if view.dose and source.pixel_size_angstrom:
             exposure = Exposure(view.dose, source.pixel_size_angstrom, source.voltage_kv)
         sums = sum_frames(frame, alignment.drift, options.bin, exposure)
-        gain = {"rotation_flip": corrections.code, "divides": corrections.divides}
+        gain = {
+            "rotation_flip": corrections.code,
+            "divides": corrections.divides,
+            "guessed": corrections.is_guess,
+        }
         return {role: image.cpu().numpy() for role, image in sums.items()}, {
             "movie": str(view.movie.path),
             "frames": count,
@@ -212,6 +219,17 @@ class _Summer:
             "drift_yx_pixels": alignment.drift.round(3).tolist(),
             "drift_error_pixels": alignment.error_pixels,
         }
+
+
+def _check_gain_guess(first: dict[str, Any], latest: dict[str, Any]) -> None:
+    """Refuse a series whose first movie got a gain that a brighter one shows to lie wrong."""
+    guess, gain = first["gain"], latest["gain"]
+    is_same_gain = guess and gain and guess["file"] == gain["file"]
+    if is_same_gain and guess["rotation_flip"] != gain["rotation_flip"]:
+        raise UserError(
+            f"{first['movie']} is too faint to show how the gain lies, but {latest['movie']} "
+            f"shows it. Give --gain-rotation-flip {gain['rotation_flip']}."
+        )
 
 
 def _labels(source: Source, which: str, options: HalvesOptions) -> list[str]:
@@ -229,6 +247,11 @@ def _notes(source: Source, views: list[dict[str, Any]], options: HalvesOptions) 
     if blind and options.align:
         which = f"{len(blind)} of its movies have" if len(views) > 1 else "Its frames have"
         notes.append(f"{which} too little signal to measure drift, and were summed as they are.")
+    if guesses := [view["gain"] for view in views if view["gain"] and view["gain"]["guessed"]]:
+        notes.append(
+            f"The gain's rotation and flip of {guesses[0]['rotation_flip']} is a guess, since the "
+            "frames are too faint to show it. Check it, and give --gain-rotation-flip."
+        )
     if (needed := source.views[0].movie.needed_code) and not options.sum_rotation_flip:
         how = "mirrored" if needed > 3 else "turned"
         notes.append(

@@ -40,6 +40,11 @@ class Corrections:
         if self._reference is not None and view.gain:
             self._start_from_headers(self._reference, view.gain, movie)
 
+    @property
+    def is_guess(self) -> bool:
+        """Whether neither the user nor a movie so far has told how the gain lies."""
+        return bool(self._path) and self._asked is None and not self._is_measured
+
     def _start_from_headers(self, gain: Image, path: Path, movie: Movie) -> None:
         codes = [code for code in range(8) if turned(gain, code).shape == movie.shape[1:]]
         if not codes or self._asked not in (None, *codes):
@@ -100,8 +105,8 @@ class Corrections:
         if fit.is_absent:
             raise UserError(
                 f"The pattern of the gain {path} does not show in {movie.path}, however it is "
-                "turned. Either the movie is already gain-corrected, and needs no gain, or the "
-                "gain is of another camera."
+                "turned. Either the movie is already gain-corrected, and needs --no-gain, or "
+                "the gain is of another camera."
             )
         if self._asked is not None and fit.rules_out(self._asked):
             raise UserError(

@@ -9,15 +9,18 @@ from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 
 from emrestore.bindings import serialem
+from emrestore.bindings.mrc.header import read_header
 from emrestore.commands.progress import log
 from emrestore.contract.errors import Problems, UserError
 from emrestore.contract.image_names import (
     MOVIE_ENDING,
     MRC_ENDING,
     find_images,
+    natural_key,
     stem_of,
     unique_names,
 )
+from emrestore.contract.options.base import flag
 from emrestore.contract.options.halves import HalvesOptions
 from emrestore.contract.volumes import describe
 from emrestore.io.gains import GAIN_ENDING
@@ -51,6 +54,8 @@ class Source:
     is_series: bool = False
     voltage_kv: float = 300.0
     tilt_axis_deg: float | None = None
+    #: The microscope's own stack, which is not read but must not be replaced.
+    stacks: list[Path] = field(default_factory=list)
     name: str = field(default="", init=False)
 
     @property
@@ -61,36 +66,32 @@ class Source:
 
 
 def find_sources(inputs: Sequence[Path], options: HalvesOptions) -> list[Source]:
-    """Open the tilt series among the inputs, or if there is none the single movies."""
+    """Open the tilt series and the single movies among the inputs."""
     problems, finder = Problems(), _Finder(options)
-    paths = find_images(inputs, "--input", problems, _MOVIE_OR_MDOC)
     named = {Path(os.path.abspath(path)) for path in inputs if path.is_file()}
-    mdocs, sources = {}, []
-    movies = [path for path in paths if path.suffix.lower() != ".mdoc"]
-    for path in (path for path in paths if path.suffix.lower() == ".mdoc"):
+    series: dict[Path, serialem.Mdoc] = {}
+    singles: dict[Path, serialem.Section | None] = {}
+    for given in inputs:
+        paths = find_images([given], "--input", problems, _MOVIE_OR_MDOC)
+        mdocs, movies = _sort_files(paths, named, finder, problems)
+        series |= {mdoc.path: mdoc for mdoc in mdocs}
+        singles |= {path: section or singles.get(path) for path, section in movies.items()}
+    sources = []
+    for path in sorted(series, key=natural_key):
         with problems.gather():
-            mdocs[path] = serialem.read_mdoc(path)
-    series = [mdoc for mdoc in mdocs.values() if not mdoc.is_of_one_movie]
-    for mdoc in series:
-        with problems.gather():
-            sources.append(finder.series(mdoc))
-    # A folder with tilt series also holds their movies, stacks and montages.
-    singles = [path for path in movies if path in named or not series]
-    for mdoc in mdocs.values():
-        if mdoc.is_of_one_movie and mdoc.path in named:
-            with problems.gather():
-                singles.append(finder.movie_of(mdoc.sections[0]))
+            sources.append(finder.series(series[path]))
     taken = {view.movie.path for source in sources for view in source.views}
-    for path in (path for path in dict.fromkeys(singles) if path not in taken):
+    for path in sorted(singles.keys() - taken, key=natural_key):
         with problems.gather():
             movie = Movie(path, options.eer_fractions)
-            if movie.shape[0] > 1 or path in named:
-                sources.append(finder.single(movie))
+            if movie.shape[0] > 1 or path in named or singles[path]:
+                sources.append(finder.single(movie, singles[path]))
             else:
                 log.info("Leaving out %s, which is one image.", path)
     if not (sources or problems.messages):
         problems.add("--input holds no movie.")
     problems.raise_any()
+    _refuse_unused(sources, any(singles.values()), options)
     doubtful = [s.path for s in sources if MRC_ENDING.search(s.path.name)]
     if doubtful and options.kind == "auto":
         more = f" and {len(doubtful) - 1} more" * (len(doubtful) > 1)
@@ -101,6 +102,53 @@ def find_sources(inputs: Sequence[Path], options: HalvesOptions) -> list[Source]
     for source, name in zip(sources, unique_names(stems), strict=True):
         source.name = name
     return sources
+
+
+def _sort_files(
+    paths: Sequence[Path], named: set[Path], finder: "_Finder", problems: Problems
+) -> tuple[list[serialem.Mdoc], dict[Path, serialem.Section | None]]:
+    """Give one input's tilt series, and its single movies with the blocks that name them."""
+    movies = [path for path in paths if path.suffix.lower() != ".mdoc"]
+    series, blocks, stacks = [], [], set()
+    for path in (path for path in paths if path.suffix.lower() == ".mdoc"):
+        with problems.gather():
+            mdoc = serialem.read_mdoc(path)
+            if mdoc.is_of_one_movie:
+                # Among movies it only describes one of them.
+                if not movies:
+                    _refuse_frame_series(mdoc)
+                    blocks.append(mdoc.sections[0])
+                continue
+            if mdoc.sections[0].kind != "frameset":
+                stacks.update(mdoc.stacks)
+            if path not in named and not any(s.text("SubFramePath") for s in mdoc.sections):
+                log.warning("Leaving out %s and its stack, since it names no movies.", path)
+            elif mdoc.is_series:
+                series.append(mdoc)
+            else:
+                blocks += mdoc.sections
+    # A folder with tilt series also holds their movies, stacks and montages.
+    folders = {mdoc.path.parent for mdoc in series}
+    singles: dict[Path, serialem.Section | None] = dict.fromkeys(
+        path for path in movies if path.parent not in folders and path not in stacks
+    )
+    for block in (block for block in blocks if block.path.parent not in folders):
+        with problems.gather():
+            singles[finder.movie_of(block)] = block
+    return series, singles
+
+
+def _refuse_unused(sources: Sequence[Source], has_blocks: bool, options: HalvesOptions) -> None:
+    views = [view for source in sources for view in source.views]
+    has_series = any(source.is_series for source in sources)
+    for name, is_used, use in (
+        ("dose_per_tilt", has_series, "the mdoc of a tilt series"),
+        ("frames", has_series or has_blocks, "finding the movies of an mdoc"),
+        ("eer_fractions", any(view.movie.is_eer for view in views), "EER movies"),
+        ("gain_rotation_flip", any(view.gain for view in views), "movies with a gain"),
+    ):
+        if not is_used and getattr(options, name) != getattr(HalvesOptions, name):
+            raise UserError(f"{flag(name)} is for {use}, and has no use here. Leave it out.")
 
 
 def has_movies(folder: Path, options: HalvesOptions) -> bool:
@@ -116,27 +164,26 @@ class _Finder:
     def __init__(self, options: HalvesOptions) -> None:
         self._options, self._listing = options, functools.cache(_listing)
 
-    def single(self, movie: Movie) -> Source:
-        """Describe a movie, with what an mdoc of its own says."""
+    def single(self, movie: Movie, block: serialem.Section | None) -> Source:
+        """Describe a movie, with what the block that names it or an mdoc of its own says."""
         movie.check()
         if _NOT_MOVIES.search(movie.path.name) and self._options.kind != "movie":
             raise UserError(
                 f"{movie.path} is not named as a movie, and has no angles beside it. Give "
                 "--angles for a tilt series, or add --kind movie."
             )
-        side, section = movie.path.with_name(f"{movie.path.name}.mdoc"), None
-        if side.is_file():
-            mdoc = serialem.read_mdoc(side)
-            section = mdoc.sections[0]
+        if mdoc := _own_mdoc(movie):
             if not mdoc.is_of_one_movie and self._options.kind != "movie":
                 raise UserError(
-                    f"{movie.path} is a tilt series, and not a movie. Give {side} to use its "
+                    f"{movie.path} is a tilt series, and not a movie. Give {mdoc.path} to use its "
                     "movies, or add --kind tilt-series to split it without them."
                 )
             _refuse_frame_series(mdoc)
         notes: list[str] = []
-        view = View(movie, *self._corrections(movie, section, notes))
-        return Source(movie.path, [view], self._pixel_size(movie, section), notes)
+        section = block or (mdoc.sections[0] if mdoc else None)
+        view = View(movie, *self._corrections(movie, block, notes))
+        size = self._pixel_size(movie, section, notes)
+        return Source(movie.path, [view], size, notes)
 
     def series(self, mdoc: serialem.Mdoc) -> Source:
         """Describe a tilt series."""
@@ -155,7 +202,8 @@ class _Finder:
         problems.raise_any()
         _check_alike(mdoc.path, movies)
         notes: list[str] = []
-        size, order = self._pixel_size(movies[0], sections[0]), serialem.acquisition_order(sections)
+        size = self._pixel_size(movies[0], sections[0], notes)
+        order = serialem.acquisition_order(sections)
         doses = self._doses(mdoc, order, size, notes)
         views = [
             View(
@@ -168,7 +216,8 @@ class _Finder:
         ]
         voltage = sections[0].number("Voltage") or 300.0
         notes = list(dict.fromkeys(notes))
-        return Source(mdoc.path, views, size, notes, True, voltage, mdoc.tilt_axis_deg)
+        stacks = [path for path in mdoc.stacks if os.path.isfile(path) and not _is_our_sum(path)]
+        return Source(mdoc.path, views, size, notes, True, voltage, mdoc.tilt_axis_deg, stacks)
 
     def movie_of(self, section: serialem.Section) -> Path:
         """Find a block's movie, which has mostly been moved from where the microscope put it."""
@@ -207,22 +256,32 @@ class _Finder:
         self, movie: Movie, section: serialem.Section | None, notes: list[str]
     ) -> tuple[Path | None, Path | None]:
         """Give the gain and the defect file: the user's, or those that were saved with a movie."""
-        found, options = [], self._options
-        folders = [movie.path.parent, *([section.path.parent] if section else [])]
-        for given, key, pattern, flag in (
-            (options.gain, "GainReference", GAIN_ENDING, "--gain"),
-            (options.defects, "DefectFile", _DEFECT_NAME, "--defects"),
-        ):
-            lines = [section.text(key) if section else "", *map(str.strip, movie.titles)]
-            # Other programs' titles have a colon after their name.
-            lines = [line for line in lines if pattern.search(line) and ": " not in line]
-            names = [PureWindowsPath(line).name for line in lines]
-            found.append(given or self._find(names, folders))
-            if names and not found[-1]:
-                notes.append(f"It names {names[0]}, which was not found. Give it with {flag}.")
-        return found[0], found[1]
+        options, own = self._options, _own_mdoc(movie)
+        blocks = ([section] if section else []) + (own.sections[:1] if own else [])
+        folders = [movie.path.parent, *(block.path.parent for block in blocks)]
 
-    def _pixel_size(self, movie: Movie, section: serialem.Section | None) -> float | None:
+        def names(key: str, pattern: re.Pattern[str]) -> list[str]:
+            lines = [*(block.text(key).strip('"') for block in blocks), *movie.titles]
+            # Other programs' titles have a colon after their name.
+            lines = [line.strip() for line in lines if ": " not in line]
+            return [PureWindowsPath(line).name for line in lines if pattern.search(line)]
+
+        gains = [] if options.no_gain else names("GainReference", GAIN_ENDING)
+        gain = options.gain or self._find(gains, folders)
+        if gains and not gain:
+            raise UserError(
+                f"{movie.path} was saved with the gain {gains[0]}, which is not beside it. Give it "
+                "with --gain, or add --no-gain."
+            )
+        lists = names("DefectFile", _DEFECT_NAME)
+        defects = options.defects or self._find(lists, folders)
+        if lists and not defects:
+            notes.append(f"It names {lists[0]}, which was not found. Give it with --defects.")
+        return gain, defects
+
+    def _pixel_size(
+        self, movie: Movie, section: serialem.Section | None, notes: list[str]
+    ) -> float | None:
         if self._options.pixel_size_angstrom or not section:
             return self._options.pixel_size_angstrom or movie.pixel_size_angstrom
         size, sides = section.number("PixelSpacing"), section.numbers("ImageSize")
@@ -233,7 +292,17 @@ class _Finder:
             binning = round(ratios[0]) if ratios[0] > 0.75 else 1 / round(1 / ratios[0])
             if all(abs(ratio / binning - 1) < 0.03 for ratio in ratios):
                 return size / binning
-        return movie.pixel_size_angstrom or size
+        own = movie.pixel_size_angstrom
+        if size and own and abs(own / size - 1) > 0.01:
+            both = f"PixelSpacing is {size:g} Å but the movie's header has {own:g} Å"
+            ratio = max(own / size, size / own)
+            if abs(ratio / round(ratio) - 1) < 0.01:
+                raise UserError(
+                    f"{section.path}: {both}, and no ImageSize tells which was binned. Give the "
+                    "frames' size with --pixel-size-angstrom."
+                )
+            notes.append(f"{both}. The first is used, unless you give --pixel-size-angstrom.")
+        return size or own
 
     def _doses(
         self, mdoc: serialem.Mdoc, order: list[int] | None, size: float | None, notes: list[str]
@@ -246,7 +315,7 @@ class _Finder:
             notes.append("It has no doses, so it is not dose-weighted. Give --dose-per-tilt.")
         elif not size:
             notes.append("Without --pixel-size-angstrom it is not dose-weighted.")
-        elif min(doses) < 0 or (order is None and count > 1):
+        elif order is None and count > 1:
             raise UserError(
                 f"{mdoc.path} does not tell in which order the doses were given: it needs "
                 "PriorRecordDose, or a DateTime such as 30-Nov-15 15:21:38, in every block. Mend "
@@ -255,6 +324,17 @@ class _Finder:
         else:
             return doses
         return [0.0] * count
+
+
+def _own_mdoc(movie: Movie) -> serialem.Mdoc | None:
+    path = movie.path.with_name(f"{movie.path.name}.mdoc")
+    return serialem.read_mdoc(path) if path.is_file() else None
+
+
+def _is_our_sum(path: Path) -> bool:
+    with contextlib.suppress(UserError):
+        return any(re.match(r"emrestore \S+: all frames", x) for x in read_header(path).labels)
+    return False
 
 
 def _listing(folder: Path) -> dict[str, Path]:

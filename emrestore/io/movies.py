@@ -107,9 +107,11 @@ class Movie:
     def load(self) -> RawFrames:
         """Decode the frames into memory, or for an MRC file read each when it is asked for."""
         if self._volume:
-            # A signed byte below zero is no count: IMOD stores counts less 128.
-            is_shifted = self._volume.dtype == np.int8 and self._volume[(slice(1),)].mean() < -64
-            return partial(self._mrc_frame, self._volume, is_shifted)
+            # A signed byte below zero is no count: IMOD stores counts less 128. A few may be
+            # hot pixels that have wrapped around.
+            is_signed = self._volume.dtype == np.int8
+            is_shifted = is_signed and np.mean(self._volume[(slice(1),)] < 0) > 0.01
+            return partial(self._mrc_frame, self._volume, bool(is_shifted))
         with opened_tiff(self.path) as tiff, ThreadPoolExecutor(_threads()) as pool:
             tiff.filehandle.set_lock(True)
             pages = self._pages(tiff)

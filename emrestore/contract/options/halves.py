@@ -29,6 +29,12 @@ class MovieOptions(Options):
         "its mdoc names, if it lies beside them.",
         label="Gain reference",
     )
+    no_gain: bool = option(
+        False,
+        "Apply no gain, not even one that the movie or its mdoc names. For corrected movies.",
+        advanced=True,
+        label="Apply no gain",
+    )
     defects: Optional[Path] = option(
         None,
         "A SerialEM defect file, with the same default. Hot pixels are found without one.",
@@ -78,6 +84,11 @@ class MovieOptions(Options):
         label="Pixel size",
     )
 
+    def _check_together(self, problems: Problems) -> None:
+        super()._check_together(problems)
+        if self.no_gain and self.gain:
+            problems.add("--gain and --no-gain contradict each other. Give one.")
+
 
 @dataclass(frozen=True)
 class DoseOptions(Options):
@@ -105,5 +116,7 @@ class HalvesOptions(
         super()._check_together(problems)
         if not self.input:
             problems.add("--input is required.")
+        if self.dose_per_tilt and not self.dose_weighting:
+            problems.add("--dose-per-tilt and --no-dose-weighting contradict each other. Give one.")
         if self.kind in ("images", "volume"):
             problems.add(f"--kind {self.kind} has no halves. Use movie or tilt-series.")
