@@ -132,7 +132,8 @@ def acquisition_order(sections: Sequence[Section]) -> list[int] | None:
             return sorted(range(len(known)), key=known.__getitem__)
     # Blocks that are not sorted by angle are still as they were written.
     angles = [section.number("TiltAngle") or 0.0 for section in sections]
-    if angles not in (sorted(angles), sorted(angles, reverse=True)):
+    steps = np.diff(angles)
+    if np.any(steps > _SAME_ANGLE_DEG) and np.any(steps < -_SAME_ANGLE_DEG):
         return list(range(len(sections)))
     # One block without a prior dose is the first, if the others leave just the room for it.
     known = [prior for prior in priors if prior is not None]

@@ -144,3 +144,8 @@ def test_the_microscopes_stack_is_never_replaced(tmp_path):
     stack.unlink()
     halves(tmp_path, tmp_path)
     assert halves(tmp_path, tmp_path, bin=2)["TS"]["shape"] == (3, 32, 32)
+
+
+def test_blocks_sorted_but_for_a_repeated_angle_tell_no_order(tmp_path):
+    with pytest.raises(UserError, match="does not tell in which order"):
+        halves(series(tmp_path, (-3, 0.01, 0, 3)))
