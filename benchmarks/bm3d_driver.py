@@ -5,6 +5,8 @@ import sys
 import bm3d
 import numpy as np
 
+# bm4d still calls it by the name that numpy 2.4 dropped.
+np.trapz = np.trapezoid  # noqa: NPY201
 with np.load(sys.argv[1]) as given:
     image, kernel = given["image"], given["kernel"]
 profile = bm3d.BM3DProfile()

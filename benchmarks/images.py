@@ -51,17 +51,17 @@ def on_bsd(arguments, seconds, keep=None, **options):
 
 
 def bsd(arguments):
-    return on_bsd(arguments, 1780, keep="bsd.safetensors")
+    return on_bsd(arguments, 1780)
 
 
 def quick(arguments):
-    return on_bsd(arguments, 30)
+    return on_bsd(arguments, 30, keep="quick.safetensors")
 
 
 def schemes(arguments):
     masking = {name: {"masking": name} for name in ("ups", "gf", "gps", "median")}
     masking |= {"g": {"masking": "g", "masking_radius": 5}, "posterior": {"blind_spot": "pixel"}}
-    return {name: on_bsd(arguments, 30, **options) for name, options in masking.items()}
+    return {name: on_bsd(arguments, 25, **options) for name, options in masking.items()}
 
 
 def careamics(arguments):
@@ -104,13 +104,6 @@ def vnc(arguments):
     slow = [add_noise(image, sigma / 5, alpha / 25, 0, rng) for image in clean[:6]]
     noisy, truth = ([image[192:576, 192:576] for image in images[8:]] for images in (fast, clean))
     results = {"noise": VNC_NOISE, "input": scores(noisy, truth)}
-    for name, options in {
-        "default": {},
-        "plain": {"masking": "ups"},
-        "care": {"target": slow},
-    }.items():
-        model, cost = trained(fast[:6], 90, **options)
-        results[name] = scores(restored(model, noisy), truth) | cost
 
     def informed(image, strength):
         """BM3D that is told the true noise: its spectrum, and its variance at each level."""
@@ -120,8 +113,15 @@ def vnc(arguments):
 
     score = partial(at_its_best, tuning=(fast[0], clean[0]), noisy=noisy, clean=truth)
     white = partial(bm3d, arguments, [[np.std(fast[0] - clean[0])]])
-    results["bm3d"] = score(white, (1.0, 1.15, 1.3, 1.45))
-    results["bm3d_told_the_noise"] = score(informed, (0.6, 0.7, 0.8, 0.9, 1.0))
+    results["bm3d"] = score(white, (0.9, 1.05, 1.2, 1.35))
+    results["bm3d_told_the_noise"] = score(informed, (0.55, 0.7, 0.85, 1.0))
+    for name, options in {
+        "default": {},
+        "plain": {"masking": "ups"},
+        "care": {"target": slow},
+    }.items():
+        model, cost = trained(fast[:6], 60, **options)
+        results[name] = scores(restored(model, noisy), truth) | cost
     return results
 
 
@@ -131,7 +131,7 @@ def emdiffuse(arguments):
     fast, slow, results = pairs["noisy"].astype(np.float32), pairs["reference"], {}
     for train, test in ((0, 1), (1, 0)):
         noisy, truth, noise = [fast[test]], [slow[test]], fast[train] - slow[train]
-        model, cost = trained(fast[train], 40, target=slow[train])
+        model, cost = trained(fast[train], 30, target=slow[train])
         # The filter that gives white noise the spectrum of the training pair's difference.
         blocks = (noise - noise.mean()).reshape(48, 16, 48, 16).swapaxes(1, 2)
         amplitude = np.sqrt(np.mean(np.abs(np.fft.fft2(blocks, norm="ortho")) ** 2, (0, 1)))
@@ -159,12 +159,12 @@ def predict(arguments, path):
     output = arguments.work / "predicted.tif"
     output.unlink(missing_ok=True)
     command = [sys.executable, "-m", "emrestore", "denoise", "--input", path, "--output", output]
-    command += ["--model", arguments.work / "bsd.safetensors", "--overwrite", "--device", "cpu"]
+    command += ["--model", arguments.work / "quick.safetensors", "--overwrite", "--device", "cpu"]
     return measures.timed(command, arguments.cores)
 
 
 def prediction(arguments):
-    """The whole command on a 4096² image, by the wall clock. It needs `bsd` and `careamics`."""
+    """The whole command on a 4096² image, by the wall clock. It needs `quick` and `careamics`."""
     path = write_noise(arguments.work / "4096.tif", (4096, 4096))
     command = [arguments.peer_python, HERE / "careamics_driver.py", "predict", path]
     results = {"cores": len(arguments.cores), "emrestore": predict(arguments, path)}

@@ -87,7 +87,9 @@ def test_scan_noise_that_plain_noise2void_keeps_is_removed(capsys):
 def test_a_volume_is_denoised_in_3d():
     truth = tissue((24, 48, 48))
     volume = noisy(truth, correlation=0.4, sigma=40)
-    result = emrestore.denoise_image(volume, volume=True, **SHORT | {"patch": 24, "batch": 1, "steps": 120})
+    result = emrestore.denoise_image(
+        volume, volume=True, **SHORT | {"patch": 24, "batch": 1, "steps": 120}
+    )
     assert result.model.network.axes == 3
     assert gain_db(result.volume, volume, truth) > 6
 
