@@ -44,6 +44,7 @@ def series_inputs(options: TrainOptions) -> list[Path]:
 
 def half_tomograms(options: TrainOptions, outcome: Outcome) -> list[PairPaths]:
     """Give the pairs. Those of tilt series are made first, and their failures go to `outcome`."""
+    _refuse_image_options(options)
     inputs = series_inputs(options)
     if not inputs:
         pairs = pair_halves(options.even, options.odd, [])
@@ -63,6 +64,21 @@ def half_tomograms(options: TrainOptions, outcome: Outcome) -> list[PairPaths]:
     pairs = with_masks(pairs, masks, problems)
     problems.raise_any()
     return pairs
+
+
+def _refuse_image_options(options: TrainOptions) -> None:
+    problems = Problems()
+    for given, name in (
+        (options.masking != "auto", "--masking"),
+        (options.blind_spot != "auto", "--blind-spot"),
+        (options.data_bar_rows, "--data-bar-rows"),
+        (options.result_type == "same", "--result-type same"),
+    ):
+        if given:
+            problems.add(f"{name} is for images and single volumes, not for half tomograms.")
+    if options.pixel_size_nm:
+        problems.add("--pixel-size-nm is for images. Half tomograms take --voxel-size-angstrom.")
+    problems.raise_any()
 
 
 def _asks_for_series(options: TrainOptions) -> bool:

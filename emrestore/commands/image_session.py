@@ -25,7 +25,7 @@ from emrestore.learning.methods.care import NoisyPairs, Supervised
 from emrestore.learning.methods.images import ImageMethod, Setup, is_paper
 from emrestore.learning.methods.noise2void import choose_noise2void
 from emrestore.learning.model import Model
-from emrestore.learning.planes import Array, Plane, planes_of
+from emrestore.learning.planes import LEAST_MEASURED_SIDE, Array, Plane, planes_of
 from emrestore.learning.windows import Source, cut_alone, sample_windows
 
 _NOTHING_TO_LEARN = {
@@ -116,7 +116,9 @@ def _sources(
         # A stack of targets for one image holds repeats. Otherwise it goes plane by plane.
         repeats = [[t for stack in stacks for t in stack]] if len(planes) == 1 else zip(*stacks)
         return [
-            Source(plane, partial(matching.cut_with_targets, plane, targets))
+            Source(
+                plane, partial(matching.cut_with_targets, plane, targets, trust=checks.trust_halves)
+            )
             for plane, targets in zip(planes, repeats)
             if targets
         ]
@@ -125,8 +127,9 @@ def _sources(
 
 def _checked_pair(scene: Scene, checks: CheckOptions) -> matching.ImagePair:
     assert scene.odd
-    pair = matching.ImagePair(scene.stack, scene.odd.stack, (scene.name, scene.odd.name))
-    pair.check(checks.trust_halves)
+    names = scene.name, scene.odd.name
+    pair = matching.ImagePair(scene.stack, scene.odd.stack, names, checks.trust_halves)
+    pair.check()
     return pair
 
 
@@ -157,13 +160,17 @@ class Restoration:
             choose_device(options.only(DeviceOptions).device),
         )
         _check_model(scene, model, checks)
+        if min(scene.stack.shape[1:]) < LEAST_MEASURED_SIDE:
+            raise UserError(
+                f"{scene.name} is under {LEAST_MEASURED_SIDE} pixels a side, too small to denoise."
+            )
         self._scene, self._axes = scene, model.network.axes
         self._predictor = ImagePredictor(
             model, device, options.only(PredictionOptions).tile_memory_gb
         )
         self._stacks = [scene.stack]
-        if scene.odd:
-            pair = _checked_pair(scene, checks)
+        self._pair = _checked_pair(scene, checks) if scene.odd else None
+        if pair := self._pair:
             apart = model.info.applied_to == "halves"
             self._stacks = [scene.stack, pair.odd] if apart else [pair.mean]
         self.figures: dict[str, Any] = {
@@ -185,10 +192,12 @@ class Restoration:
                     yield box, values
                     done += math.prod(box_shape(box))
                     meter.update(done / math.prod(scene.stack.shape))
+        notes = self._pair.notes() if self._pair else []
         if 2 * unknown > planes:
-            note = (
+            notes.append(
                 "Its noise is correlated otherwise than in the training images, so some may stay "
                 "and look like structure. Train on images like it."
             )
+        for note in notes:
             log.warning("%s: %s", scene.name, note)
-            self.figures["notes"].append(note)
+        self.figures["notes"] += notes

@@ -27,13 +27,13 @@ _OUR_FIGURES = (".report.png", ".score.png")
 
 
 def bar_label(rows: int) -> str:
-    """Word the MRC label by which an imported image keeps the height of its data bar."""
+    """Word the label by which an imported image or a result keeps the height of its data bar."""
     return f"Data bar: the last {rows} rows"
 
 
 def labelled_bar_rows(labels: Sequence[str]) -> int:
-    """Read the height that `bar_label` recorded, or 0."""
-    return next((int(match[1]) for match in map(_BAR_LABEL.fullmatch, labels) if match), 0)
+    """Read the height that `bar_label` last recorded, or 0."""
+    return next((int(match[1]) for match in map(_BAR_LABEL.search, labels[::-1]) if match), 0)
 
 
 def safe_name(name: str) -> str:
@@ -138,7 +138,15 @@ def find_partners(firsts: Sequence[str], seconds: Sequence[str]) -> list[int | N
     both = own_left & own_right
     exact = _positions(right)
     loose = _positions([_without(words, own_right - both) for words in right])
-    return [exact.get(words, loose.get(_without(words, own_left - both))) for words in left]
+    # A lone name shares all its words with itself, even those that tell the other side's apart.
+    foreign = own_left.difference(*right)
+    return [
+        exact.get(
+            words,
+            loose.get(_without(words, own_left - both), loose.get(_without(words, foreign))),
+        )
+        for words in left
+    ]
 
 
 def no_partner(name: str, flags: tuple[str, str]) -> str:

@@ -42,9 +42,10 @@ def score_text(figures: Mapping[str, Any]) -> str:
         f"{threshold} {resolution_text(figures, threshold)}"
         for threshold in figures["resolution_pixels"]
     )
+    inverted = ", after inverting its contrast" * (figures["scale"] < 0)
     return (
         f"PSNR {psnr_text(figures)} (range {figures['data_range']:.5g}), "
-        f"SSIM {figures['ssim']:.4f}, {figures['curve']} {crossings}"
+        f"SSIM {figures['ssim']:.4f}, {figures['curve']} {crossings}{inverted}"
     )
 
 

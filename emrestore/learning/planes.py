@@ -16,6 +16,8 @@ from emrestore.learning.scanning import check_finite
 
 Array = NDArray[np.float32]
 
+#: The noise of a narrower image cannot be measured.
+LEAST_MEASURED_SIDE = 6
 _WINDOW_SIDES = {2: (320, 320), 3: (96, 160, 160)}
 _SAMPLED_IMAGES, _BLOCK = 12, 16
 # Sparse counts have long runs of zeros too, but not side by side.
@@ -145,7 +147,7 @@ def blocks_of(image: NDArray[Any], side: int) -> NDArray[Any]:
 
 def _block_figures(image: Array) -> NDArray[np.float64]:
     """Give the mean, variance, texture and three powers of detail of each block that has noise."""
-    if image.ndim < 2 or min(image.shape) < 6:
+    if image.ndim < 2 or min(image.shape) < LEAST_MEASURED_SIDE:
         return np.empty((6, 0))
     values = image.astype(np.float64)
     details = [finest_detail(values, axes) for axes in ((0, 1), (0,), (1,))]

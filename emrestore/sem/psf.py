@@ -16,10 +16,13 @@ from emrestore.sem.registration import Image
 
 _WAY_OUT = (
     "The PSF is measured on sharp steps between two even levels, such as a milled cross or a knife "
-    "edge. Without such an image, give deconvolve a --sigma."
+    "edge. Padding and overlays are none, and may hide real ones: crop them off. "
+    "Without such an image, give deconvolve a --sigma."
 )
 _LEAST_EDGES = 3
 _MOST_CLIPPED = 0.7
+# The fit goes no lower. A pixel's own aperture is 0.29.
+_LEAST_VARIANCE = 0.04
 # Texture, as a share of an edge's height: on 40% of a target's edges, and on any that is used.
 _TARGET_TEXTURE, _MAX_TEXTURE = 0.04, 0.1
 # How much steeper than the image at large an edge must be. Random texture reaches 2.
@@ -65,8 +68,8 @@ def measure_psf(image: Image, noise: NoiseModel, scans: int, first: Image) -> Me
     found = outline(image, float(detector.noise_density(image).mean()))
     if found is None:
         raise _refusal("no two levels stand out from the noise")
-    on_target = _settled(image, found, detector, on_target=True)
-    chosen = on_target or _settled(image, found, detector, on_target=False)
+    on_target = _settled(image, first, found, detector, on_target=True)
+    chosen = on_target or _settled(image, first, found, detector, on_target=False)
     if chosen is None:
         raise _refusal("no outline is a step with an even level on each side")
     fit, dropped, sigma = chosen
@@ -83,6 +86,8 @@ def measure_psf(image: Image, noise: NoiseModel, scans: int, first: Image) -> Me
         places, levels, missed = fit.profile(max(0.25, sigma / 4))
         misses[name] = places, missed
     gaussian, airy = widths["gaussian"], widths["airy"]
+    if gaussian.sigma**2 < 1.1 * _LEAST_VARIANCE:
+        raise _refusal("the edges are sharper than a pixel, as drawn ones are")
     if gaussian.error > 0.15 * gaussian.sigma:
         raise _refusal("the edges are too few, faint or unlike each other to agree on a width")
     if on_target and airy.sigma > 1:
@@ -125,7 +130,7 @@ def _refusal(cause: str) -> UserError:
 
 
 def _settled(
-    image: Image, found: Outline, detector: Detector, on_target: bool
+    image: Image, first: Image, found: Outline, detector: Detector, on_target: bool
 ) -> tuple[EdgeFit, Edges, float] | None:
     """Choose edges to suit the width, and measure it on them, until it stops growing.
 
@@ -134,7 +139,7 @@ def _settled(
     sigma = found.rough_sigma()
     for attempt in range(6):
         edges = cut_edges(found, sigma, short=not on_target) if sigma < MAX_SIGMA_PX else None
-        if edges is None:
+        if edges is None or not len(edges := edges[~_are_drawn(first, edges)]):
             return None
         textures, from_noise = _textures(image, edges, found, sigma, detector)
         clean = textures < np.hypot(_MAX_TEXTURE, from_noise)
@@ -151,6 +156,19 @@ def _settled(
                 return None
             return fit, edges[~clean], sigma
     return None
+
+
+def _are_drawn(scan: Image, edges: Edges) -> Image:
+    """Mark the edges at which the noise stops dead, as it does at padding and overlays."""
+    values = scan.ravel()
+    own = values[edges.pixels]
+    still = (own == values[edges.pixels - 1]) | (own == values[(edges.pixels + 1) % values.size])
+    distance = edges.v - np.polynomial.polynomial.polyval(
+        edges.u, edges.courses.T[..., None], False
+    )
+    sides = (edges.used & (np.abs(distance - middle) < 1.25) for middle in (-2.75, 2.75))
+    shares = np.stack([(still & side).sum(1) / np.maximum(1, side.sum(1)) for side in sides])
+    return np.asarray((shares.max(0) > 0.95) & (shares.min(0) < 0.7))
 
 
 def _textures(
@@ -240,11 +258,13 @@ def _pooled(fit: EdgeFit, sigma: float, rounds: int) -> Width:
         )
         if not elliptical:
             terms, covariance, weights = _robust_fit(design[:, :1], variances, weights)
-        wanted = np.sqrt(np.maximum(design[:, : len(terms)] @ terms, max(0.04, terms[0] / 8)))
+        wanted = np.sqrt(
+            np.maximum(design[:, : len(terms)] @ terms, max(_LEAST_VARIANCE, terms[0] / 8))
+        )
         previous, sigmas = sigmas, np.clip(wanted, sigmas / 1.5, sigmas * 1.5)
         if np.abs(sigmas / previous - 1).max() < 5e-4:
             break
-    sigma = math.sqrt(max(terms[0], 0.04))
+    sigma = math.sqrt(max(terms[0], _LEAST_VARIANCE))
     blur = Blur.round(sigma)
     if elliptical:
         cosine, sine = axes @ terms[1:]

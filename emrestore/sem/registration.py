@@ -84,6 +84,12 @@ def average(scans: Sequence[Image], shifts: Sequence[Shift]) -> NDArray[np.float
     return np.asarray(total / len(scans), np.float32)
 
 
+def contrast_ratio(first: Image, second: Image) -> float:
+    """Tell how many times wider one image's grey scale is than the other's. It is at least 1."""
+    low, high = sorted(float(np.abs(image - image.mean()).mean()) for image in (first, second))
+    return high / low if low else 1.0
+
+
 def _spectrum(image: Image) -> NDArray[np.complex64]:
     """Transform an image with its borders faded, lest they pass for structure that never moves."""
     values = image.astype(np.float32)

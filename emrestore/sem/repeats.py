@@ -7,9 +7,18 @@ import numpy as np
 from emrestore.contract.errors import UserError
 from emrestore.sem.noise import estimate_noise, noise_from_repeats
 from emrestore.sem.psf import MeasuredPsf, change_of_width, measure_psf
-from emrestore.sem.registration import Image, Shift, average, overlap, register, shifted
+from emrestore.sem.registration import (
+    Image,
+    Shift,
+    average,
+    contrast_ratio,
+    overlap,
+    register,
+    shifted,
+)
 
 _WAY_OUT = "Give repeated scans of one field at the same settings, or only one scan."
+_MOST_CONTRAST_RATIO = 1.5
 
 
 class Repeats:
@@ -25,6 +34,14 @@ class Repeats:
             found = register(scans[0], scan)
             if not found.registered:
                 raise UserError(f"{names[index]} does not show the field of {names[0]}. {_WAY_OUT}")
+            here, there = (
+                overlap(scan.shape, [np.multiply(found.shift, s).tolist()]) for s in (1, -1)
+            )
+            if (ratio := contrast_ratio(scans[0][here], scan[there])) > _MOST_CONTRAST_RATIO:
+                raise UserError(
+                    f"The grey scales of {names[0]} and {names[index]} differ {ratio:.3g}-fold. "
+                    f"{_WAY_OUT}"
+                )
             self.shifts.append(found.shift)
         self.mean = average(scans, self.shifts)
         try:

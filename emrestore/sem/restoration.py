@@ -36,6 +36,8 @@ _BYTES_A_PIXEL = 300
 _CACHED_PIXELS = 420**2
 _WHOLE_SIDE = 2048
 _TRIAL_SIDE, _TRIAL_MARGIN = 48, 6
+# A given noise's SD over the scan's own. It may be further below: fine detail passes for noise.
+_GIVEN_NOISE = 1 / 8, 3
 
 
 def spread_boxes(shape: Shape, side: int, most: int, overlap: int = 1) -> list[Box]:
@@ -75,11 +77,14 @@ class Restorer:
         large = math.prod(scan.shape) > _WHOLE_SIDE**2
         boxes = spread_boxes(scan.shape, _WHOLE_SIDE // 4, 4) if large else [whole(scan.shape)]
         count = min(8000, max(3000, math.prod(scan.shape) // 144))
-        measured = self.noise = noise or estimate_noise(map(self._finite, boxes), count)
+        own = estimate_noise(map(self._finite, boxes), count)
+        measured = self.noise = noise or own
 
         side = min(512, max(96, 32 * math.ceil(blur.major if blur else 0)))
         blocks, known = self._sample(side, max(3, 576 // side), 2)
         self._offset = float(blocks[known].mean())
+        if noise:
+            _check_given_noise(noise, own, self._offset)
         # Rounding errors are all the noise of a simulated image, and too little to divide by.
         least = (2e-3 * float(blocks[known].std())) ** 2 + 1e-30
         least = max(least, 1 / 12) if np.array_equal(blocks, blocks.round()) else least
@@ -194,6 +199,15 @@ class Restorer:
 
     def _normalised(self, values: Image) -> Image:
         return ((values - self._offset) / self._unit).astype(np.float32)
+
+
+def _check_given_noise(given: NoiseModel, own: NoiseModel, level: float) -> None:
+    said, found = (math.sqrt(noise.variance(np.float64(level))) for noise in (given, own))
+    if not _GIVEN_NOISE[0] * found <= said <= _GIVEN_NOISE[1] * found:
+        raise UserError(
+            f"--noise has an SD of {said:.3g}, but the image's is about {found:.3g}. Measure it on "
+            "scans of the same bit depth and settings, or leave --noise out."
+        )
 
 
 def _padding_value(scan: Volume) -> float | None:

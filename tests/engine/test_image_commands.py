@@ -152,6 +152,7 @@ def test_one_bad_image_does_not_stop_the_others(run, tmp_path, image_model):
 def test_what_does_not_go_together_is_refused(run, tmp_path, image_model):
     image, other = save(tmp_path / "a.tif", noisy(CLEAN)), save(tmp_path / "b.tif", CLEAN, 8)
     volume = write_pair(tmp_path)[0]
+    pair = {"even": volume, "odd": tmp_path / "TS_odd.mrc"}
     for options, message in (
         ({"input": image, "target": image}, "its own --target"),
         ({"input": image, "target": other}, "one magnification"),
@@ -161,6 +162,10 @@ def test_what_does_not_go_together_is_refused(run, tmp_path, image_model):
         ({"input": [image, volume]}, "is a volume but"),
         ({"input": image, "model": CRYOCARE / "tiny_depth2.tar.gz"}, "for half tomograms"),
         ({"even": image, "odd": image}, "the same file"),
+        (pair | {"masking": "median"}, "--masking is for images"),
+        (pair | {"pixel_size_nm": 5}, "--pixel-size-nm is for images"),
+        (pair | {"result_type": "same"}, "--result-type same is for images"),
+        (pair | {"data_bar_rows": 4}, "--data-bar-rows is for images"),
     ):
         code, printed = run("denoise", output=tmp_path / "out", overwrite=True, **options)
         assert (code, message in printed) == (1, True), printed

@@ -137,6 +137,11 @@ def test_slow_scans_are_registered_matched_and_averaged():
     [
         ({"target": noisy(tissue(seed=5), 1, sigma=3)}, "does not register"),
         ({"target": noisy(tissue())}, "share their noise"),
+        ({"target": np.mean([noisy(tissue(), n) for n in range(8)], 0)}, "share their noise"),
+        ({"target": ndimage.rotate(tissue(), 2, reshape=False, mode="reflect")}, "is rotated"),
+        ({"odd": 257 * noisy(tissue(), 1)}, "grey scales"),
+        ({"masking_radius": 3, "masking": "gps"}, "--masking-radius needs"),
+        ({"blind_radius": 3}, "--blind-radius needs"),
         ({"target": tissue()[:, :100]}, "same number of pixels"),
         ({"odd": noisy(tissue(seed=5), 1)}, "same specimen"),
         ({"odd": noisy(tissue()) + noisy(tissue(), 1)}, "share their noise"),
@@ -148,6 +153,28 @@ def test_slow_scans_are_registered_matched_and_averaged():
 def test_wrong_pairs_are_refused(partner, message):
     with pytest.raises(emrestore.UserError, match=message):
         emrestore.denoise_image(noisy(tissue()), **partner, **BRIEFLY)
+
+
+def test_planes_that_do_not_match_are_not_averaged():
+    clean = np.stack([tissue((96, 96), seed) for seed in range(5)])
+    even, odd = noisy(clean), noisy(clean, 1)
+    with pytest.raises(emrestore.UserError, match="in 4 of the 5 planes"):
+        emrestore.denoise_image(even, odd=odd[::-1], **BRIEFLY)
+    odd = odd[[0, 1, 2, 4, 3]]
+    done = emrestore.denoise_image(even, odd=odd, **BRIEFLY)
+    assert "plane(s) 3, 4, from 0. Only the even" in done.figures["notes"][0]
+    assert np.array_equal(done.image[3:], emrestore.denoise_image(even[3:], model=done.model).image)
+    trusted = emrestore.denoise_image(even, odd=odd, model=done.model, trust_halves=True)
+    assert "averaged all the same" in trusted.figures["notes"][0]
+    with pytest.raises(emrestore.UserError, match="too small to denoise"):
+        emrestore.denoise_image(even[0, :5], model=done.model)
+
+
+def test_real_fast_and_slow_scans_are_accepted(data):
+    pairs = np.load(data / "sem/emdiffuse_pairs.npz")
+    for fast, slow in zip(map(plane, pairs["noisy"]), map(plane, pairs["reference"])):
+        (window,) = matching.cut_with_targets(fast, [slow], fast.windows()[:1])
+        assert np.isfinite(window).mean() > 0.95
 
 
 def test_bad_images_are_refused():

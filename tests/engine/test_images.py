@@ -52,7 +52,7 @@ def restore(path, output, change=lambda values: values + 10.4, kind="auto", **op
     ("values", "how"),
     [
         (STACK, {}),
-        (STACK[:3], {"photometric": "rgb", "planarconfig": "separate"}),
+        (STACK[:3].astype(np.uint16), {"photometric": "rgb", "planarconfig": "separate"}),
         (STACK.astype(np.uint16), {"bigtiff": True, "byteorder": ">"}),
         (STACK.astype(np.uint16), {"compression": "lzw", "predictor": True, "rowsperstrip": 5}),
         (STACK.astype(np.int16), {"compression": "zlib", "tile": (16, 32)}),
@@ -172,6 +172,76 @@ def test_a_pixel_size_is_written_and_read(tmp_path, dtype):
     for options, size in (({}, 46), ({"pixel_size_nm": 7}, 70)):
         _, result = restore(tmp_path / "a.tif", tmp_path / "out", **options)
         assert open_image(result).pixel_size_angstrom == pytest.approx(size)
+
+
+@pytest.mark.parametrize(("spacing_nm", "expected_nm"), [(50, 50), (5, 7)])
+def test_a_new_pixel_size_keeps_the_spacing_unless_voxels_were_cubes(
+    tmp_path, spacing_nm, expected_nm
+):
+    mrcfile.write(tmp_path / "a.mrc", STACK.astype("f4"), voxel_size=(50, 50, 10 * spacing_nm))
+    with mrcfile.open(restore(tmp_path / "a.mrc", tmp_path, pixel_size_nm=7)[1]) as file:
+        assert file.voxel_size.item() == pytest.approx((70, 70, 10 * expected_nm))
+    metadata = {"axes": "ZYX", "unit": "um", "spacing": spacing_nm / 1000}
+    tifffile.imwrite(
+        tmp_path / "a.tif", STACK, imagej=True, resolution=(200, 200), metadata=metadata
+    )
+    with tifffile.TiffFile(restore(tmp_path / "a.tif", tmp_path, pixel_size_nm=7)[1]) as file:
+        assert file.imagej_metadata["unit"] == "nm"
+        assert file.imagej_metadata["spacing"] == pytest.approx(expected_nm)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "int64", "uint16"])
+def test_rare_types_take_a_pixel_size(tmp_path, dtype):
+    palette = (
+        {"colormap": np.tile(np.arange(2**16, dtype="u2"), (3, 1))} if dtype == "uint16" else {}
+    )
+    tifffile.imwrite(tmp_path / "a.tif", STACK.astype(dtype), **palette)
+    _, result = restore(tmp_path / "a.tif", tmp_path, lambda values: values + 1, pixel_size_nm=3)
+    assert open_image(result).pixel_size_angstrom == pytest.approx(30)
+    assert np.array_equal(tifffile.imread(result), STACK + 1)
+
+
+def test_imagejs_units_value_calibration_and_hilo_table(tmp_path):
+    text = "ImageJ=1.53\nunit=µm\ncf=0\nc0=-128\nc1=1\nvunit=µA\n".encode()
+    hilo, values = GREYS.copy(), STACK[0].copy()
+    hilo[:, 0], hilo[:, 255], values[:2] = (0, 0, 65535), (65535, 0, 0), [[0], [255]]
+    tags = {"description": text, "metadata": None, "resolution": (200, 200), "colormap": hilo}
+    tifffile.imwrite(tmp_path / "a.tif", values, **tags)
+    image, result = restore(tmp_path / "a.tif", tmp_path, lambda values: values // 2)
+    assert np.array_equal(read(image)[0], values)
+    assert open_image(result).pixel_size_angstrom == 50
+    with tifffile.TiffFile(result) as file:
+        assert np.array_equal(file.asarray(), values // 2)
+        assert file.imagej_metadata.items() >= {"c0": -128, "vunit": "\\u00B5A"}.items()
+
+
+@pytest.mark.parametrize("result_type", ["same", "float32"])
+@pytest.mark.parametrize("name", ["a.tif", "a.png", "a.mrc"])
+def test_a_result_remembers_its_data_bar(tmp_path, name, result_type):
+    if name == "a.mrc":
+        mrcfile.write(tmp_path / name, STACK[0])
+    else:
+        PIL.Image.fromarray(STACK[0]).save(tmp_path / name)
+    _, result = restore(tmp_path / name, tmp_path, data_bar_rows=9, result_type=result_type)
+    assert open_image(result).bar_rows == 9
+    assert open_image(restore(result, tmp_path, data_bar_rows=5)[1]).bar_rows == 5
+
+
+def test_mixed_pixel_sizes_jpeg_and_planar_colour_are_refused(tmp_path):
+    with tifffile.TiffWriter(tmp_path / "two.ome.tif") as writer:
+        for size in (2, 20):
+            writer.write(STACK[0], metadata={"PhysicalSizeX": size / 1000})
+            write_tiff(tmp_path / "slices" / f"{size}.tif", STACK[0], 10 * size)
+    tifffile.imwrite(tmp_path / "jpeg.tif", STACK[0], compression="jpeg")
+    tifffile.imwrite(tmp_path / "rgb.tif", STACK[:3], photometric="rgb", planarconfig="separate")
+    for name, message in (
+        ("two.ome.tif", "pixels of 2 and of 20 nm"),
+        ("slices", "has pixels of 2 nm but"),
+        ("jpeg.tif", "JPEG compression"),
+        ("rgb.tif", "is a colour image"),
+    ):
+        with pytest.raises(UserError, match=message):
+            open_inputs([tmp_path / name], "--input", ImageResultOptions(), "volume")
 
 
 def test_a_folder_is_images_of_any_size_or_one_volume_in_natural_order(tmp_path):

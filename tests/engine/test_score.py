@@ -75,3 +75,13 @@ def test_volumes_get_an_fsc_and_bad_pairs_a_message(tmp_path, run):
     assert "b.mrc is 31×64×64 but its reference" in text
     write_tiff(tmp_path / "nan.tif", np.where(even > 3, np.nan, even))
     assert "not finite" in run("score", input=tmp_path / "nan.tif", reference=paths[1])[1]
+
+
+def test_one_input_finds_its_reference_and_an_inversion_is_told(tmp_path, run):
+    clean = np.random.default_rng(0).integers(20, 200, (2, 40, 50)).astype(np.uint8)
+    for name, values in zip("ab", clean):
+        write_tiff(tmp_path / "refs" / f"{name}.tif", values)
+    write_tiff(tmp_path / "b_denoised.tif", 255 - clean[1])
+    files = {"input": tmp_path / "b_denoised.tif", "reference": tmp_path / "refs"}
+    code, text = run("score", **files, match_intensity=True)
+    assert (code, "SSIM 1.0000" in text, "after inverting" in text) == (0, True, True)

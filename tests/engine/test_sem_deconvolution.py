@@ -187,6 +187,9 @@ def test_a_given_noise_model_is_used(tmp_path):
     tifffile.imwrite(tmp_path / "a.tif", scan()[2])
     outcome = deconvolve(tmp_path / "a.tif", tmp_path, sigma=1.5, noise=tmp_path / "n.json")
     assert outcome.items[0].figures["noise"]["sd"] == pytest.approx(20)
+    for gain in (1 / 16, 257):
+        with pytest.raises(UserError, match="--noise has an SD of 20"):
+            restore(gain * scan()[2], sigma=1.5, noise=tmp_path / "n.json")
 
 
 @pytest.mark.parametrize(

@@ -90,12 +90,30 @@ def test_a_level_that_is_cut_off_is_reported():
     assert measure(noisy(250 * special.ndtr(X / 2)).clip(30, 300)).clipped > 0.9
 
 
+def test_padding_and_overlays_are_no_edges():
+    flat = noisy(0 * X + 128)
+    for image in (
+        np.pad(flat, (25, 0)),
+        ndimage.rotate(flat, 7, order=1),
+        np.where(X > 0, flat, 0),
+    ):
+        with pytest.raises(UserError, match="no usable edges"):
+            measure(image)
+    with pytest.raises(UserError, match="sharper than a pixel"):
+        measure(noisy(50 + 150.0 * (X > 0)))
+    disk = noisy(50 + 150 * special.ndtr((60 - np.hypot(X, Y)) / 2.5))
+    disk[10:35, 30:200] = 255
+    assert measure(disk).gaussian.sigma == pytest.approx(2.5, rel=0.03)
+
+
 def test_scans_of_another_focus_or_field_are_refused():
     sharp, soft = (scan_target(target(), Blur.round(sigma), False)[1][0] for sigma in (1.5, 2.2))
     with pytest.raises(UserError, match="focus or the specimen changed"):
         measure(noisy(sharp), noisy(soft, seed=1))
     with pytest.raises(UserError, match="scan 1 does not show the field"):
         measure(noisy(sharp), noisy(0 * sharp, seed=1))
+    with pytest.raises(UserError, match="differ 257-fold"):
+        measure(noisy(sharp), 257 * noisy(sharp, seed=1))
     with pytest.raises(UserError, match="scan 1 is a copy"):
         measure(noisy(sharp), noisy(sharp))
 

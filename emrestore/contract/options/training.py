@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Optional, Tuple
 
+from emrestore.contract.errors import Problems
 from emrestore.contract.options.base import (
     Options,
     option,
@@ -33,7 +34,8 @@ class CheckOptions(Options):
     )
     trust_halves: bool = option(
         False,
-        "Go on although the halves seem to show different specimens, or to share their noise.",
+        "Go on although the halves, or a scan and its target, seem not to match or to share their "
+        "noise.",
         advanced=True,
     )
 
@@ -112,6 +114,16 @@ class MaskingOptions(Options):
         unit="pixels",
         advanced=True,
     )
+
+    def _check_together(self, problems: Problems) -> None:
+        super()._check_together(problems)
+        if self.masking_radius != MaskingOptions.masking_radius and self.masking in ("auto", "gps"):
+            problems.add("--masking-radius needs --masking ups, g, gf or median.")
+        if self.blind_radius != MaskingOptions.blind_radius and self.blind_spot in (
+            "auto",
+            "pixel",
+        ):
+            problems.add("--blind-radius needs --blind-spot row, column, cross or box.")
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """What all image files have in common, and MRC files as such."""
 
 import contextlib
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from emrestore.bindings.mrc.volume import MrcVolume
 from emrestore.bindings.mrc.writing import Layout, writing
 from emrestore.contract.errors import UserError
-from emrestore.contract.image_names import EIGHT_BITS, FROM_THE_TOP, labelled_bar_rows
+from emrestore.contract.image_names import EIGHT_BITS, FROM_THE_TOP, bar_label, labelled_bar_rows
 from emrestore.contract.volumes import Shape, describe
 from emrestore.io.images.scratch import Plane, bands
 from emrestore.io.images.tones import Tones, to_type
@@ -30,6 +31,12 @@ class Result:
     label: str
     #: Given only if it is not the source's own.
     pixel_size_angstrom: float | None = None
+    bar_rows: int = 0
+
+    @property
+    def software(self) -> str:
+        """The label and the data bar's height, for a TIFF or PNG file."""
+        return f"{self.label} ({bar_label(self.bar_rows)})" if self.bar_rows else self.label
 
 
 class ImageFile:
@@ -84,6 +91,11 @@ class ImageFile:
                 else:
                     yield z, rows, self.tones.stored(grey, self.stored(z, rows))
 
+    def new_spacing(self, spacing: float, pixel_size: float) -> float:
+        """Give the slices' spacing beside a corrected pixel size. Cubic voxels stay cubic."""
+        is_cubic = math.isclose(spacing, self.pixel_size_angstrom or 1, rel_tol=1e-3)
+        return pixel_size if is_cubic or not spacing else spacing
+
     def check_size(self, most: int = MAX_PIXELS) -> None:
         """Refuse an image that is empty or too large, before it is read."""
         if not 0 < self.shape[1] * self.shape[2] <= most:
@@ -133,9 +145,13 @@ class MrcFile(ImageFile):
         """Write an MRC file that overlays this one."""
         is_stack = self.volume.header.is_stack
         layout = Layout.like(self.volume, result.label, dtype=result.dtype, is_stack=is_stack)
+        fields = layout.fields
         if size := result.pixel_size_angstrom:
-            fields = layout.fields
-            fields.cella = tuple(size * int(count) for count in (fields.mx, fields.my, fields.mz))
+            spacing = self.new_spacing(float(fields.cella.z) / max(1, int(fields.mz)), size)
+            fields.cella = size * int(fields.mx), size * int(fields.my), spacing * int(fields.mz)
+        if result.bar_rows != self.bar_rows:
+            fields.nlabl = min(len(fields.label), int(fields.nlabl) + 1)
+            fields.label[int(fields.nlabl) - 1] = bar_label(result.bar_rows).encode()
         with writing(path, layout) as write:
             for z, rows, samples in self.result_bands(result, bands(*self.shape[1:])):
                 write((slice(z, z + 1), rows, slice(0, self.shape[2])), samples[None, ..., 0])

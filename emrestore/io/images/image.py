@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,8 @@ class Image:
         self.kind = "images"
         _check_slices(files)
         self._given_size = options.pixel_size_nm and 10 * options.pixel_size_nm
+        if not self._given_size:
+            _check_pixel_sizes(files)
         self.pixel_size_angstrom = self._given_size or first.pixel_size_angstrom
         given, (_, height, width) = options.data_bar_rows, first.shape
         self.bar_rows = _bar_rows(first) if given is None else given
@@ -75,7 +78,7 @@ class Image:
         with contextlib.ExitStack() as stack:
             for file, path in zip(self.files, paths, strict=True):
                 own = itertools.islice(planes, file.shape[0])
-                result = Result(own, dtype, label, self._given_size)
+                result = Result(own, dtype, label, self._given_size, self.bar_rows)
                 file.write_result(stack.enter_context(replacing(path)), result)
             # Whatever makes the pieces gets to run to its end.
             next(planes, None)
@@ -140,4 +143,14 @@ def _check_slices(files: Sequence[ImageFile]) -> None:
                 f"{first.path} is {describe(first.shape[1:])} {first.dtype} but {file.path} is "
                 f"{describe(file.shape[1:])} {file.dtype}. The slices of a volume need one size, "
                 "type and format. Take them as separate images, with --kind images."
+            )
+
+
+def _check_pixel_sizes(files: Sequence[ImageFile]) -> None:
+    sizes = [(file.path, size / 10) for file in files if (size := file.pixel_size_angstrom)]
+    for path, size in sizes[1:]:
+        if not math.isclose(size, sizes[0][1], rel_tol=0.01):
+            raise UserError(
+                f"{sizes[0][0]} has pixels of {sizes[0][1]:g} nm but {path} has {size:g} nm. Take "
+                "them as separate images, with --kind images, or give the true --pixel-size-nm."
             )

@@ -9,6 +9,7 @@ import PIL.Image
 from numpy.typing import NDArray
 from PIL.PngImagePlugin import PngImageFile, PngInfo
 
+from emrestore.contract.image_names import labelled_bar_rows
 from emrestore.io.images import scratch
 from emrestore.io.images.files import ImageFile, Result, reading
 from emrestore.io.images.tiff_writing import Form, write_strips
@@ -30,6 +31,7 @@ class PngFile(ImageFile):
             if png.mode == "P" and png.palette:
                 palette = np.frombuffer(bytes(png.palette.palette), np.uint8).reshape(-1, 3)
             self.pixel_size_angstrom = float(png.info.get(_PIXEL_SIZE, 0)) or None
+            self.bar_rows = labelled_bar_rows([str(png.info.get("Software"))]) or None
             if samples > 1 and ";16" in str(png.tile[0].args):
                 raise ValueError("it has 16-bit colour. Save it as 16-bit grey")
         self.tones = Tones(samples, palette)
@@ -59,7 +61,7 @@ class PngFile(ImageFile):
         if result.dtype != self.dtype:
             form = Form(self.shape[1:], "YX", result.dtype).calibrated(size)
             strips = (samples for *_, samples in self.result_bands(result, form.strips))
-            write_strips(path, form, strips, result.label)
+            write_strips(path, form, strips, result.software)
             return
         _, height, width = self.shape
         self.stored(0, slice(0, 1))  # The decoder's memory is free again before more is taken.
@@ -70,7 +72,7 @@ class PngFile(ImageFile):
         if self.tones.palette is not None:
             png.putpalette(self.tones.palette.tobytes())
         texts = {str(key): text for key, text in self._info.items() if isinstance(text, str)}
-        texts |= {"Software": result.label} | ({_PIXEL_SIZE: repr(size)} if size else {})
+        texts |= {"Software": result.software} | ({_PIXEL_SIZE: repr(size)} if size else {})
         chunks = PngInfo()
         for key, text in texts.items():
             chunks.add_text(key, text)

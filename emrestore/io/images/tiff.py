@@ -27,6 +27,9 @@ _KEPT_COMPRESSIONS = (1, 5, 8, 32946, 34925, 50000)
 _KEPT_TAGS, _FIRST_PRIVATE_TAG = (271, 272, 274, 306, 315, 33432), 32768
 _BYTE_TYPES, _IMAGEJ_TAGS = (1, 2, 7), (50838, 50839)
 _KEPT_IMAGEJ = ("unit", "spacing", "finterval", "tunit", "yunit", "zunit", "mode", "Info", "Labels")
+# ImageJ's function from stored integers to values, its coefficients, and their unit.
+_IMAGEJ_VALUES = ("cf", *(f"c{index}" for index in range(5)), "vunit")
+_JPEG_COMPRESSIONS = (6, 7, 33007, 34892)
 _MOST_SEGMENT_BYTES = 2**31
 
 
@@ -90,6 +93,7 @@ class TiffFile(ImageFile):
             separate, depth, height, width, samples = first.shaped
             if first.dtype is None or first.dtype.kind not in "buif" or samples > 4:
                 raise UserError(f"{path} does not hold grey images. Save it as 8, 16 or 32 bits.")
+            _check_content(path, tiff, first)
             self._page_shape = (separate * depth, height, width, samples)
             self._dtype = np.dtype(np.uint8 if first.dtype.kind == "b" else first.dtype)
             self._on_disk = self._dtype.newbyteorder(tiff.byteorder)
@@ -101,6 +105,7 @@ class TiffFile(ImageFile):
                 raise UserError(f"{path} has strips over the limit of 2 GiB. Save it in tiles.")
             self.tones = Tones(samples, _palette(first))
             self.pixel_size_angstrom = vendors.pixel_size_angstrom(tiff)
+            self._spacing = vendors.spacing_angstrom(tiff)
             self.bar_rows = vendors.data_bar_rows(tiff)
             self._form = self._read_form(tiff, first)
         self.has_one_axis = sum(size > 1 for size in self._form.shape[:-2]) <= 1
@@ -157,7 +162,8 @@ class TiffFile(ImageFile):
             order = str(pixels.get("DimensionOrder", "XYZCT"))[:1:-1]
             sizes = {axis: pixels.get(f"Size{axis}", 1) for axis in order}
         elif imagej := tiff.imagej_metadata:
-            flavour, metadata = "imagej", {k: imagej[k] for k in _KEPT_IMAGEJ if k in imagej}
+            flavour = "imagej"
+            metadata = {k: imagej[k] for k in (*_KEPT_IMAGEJ, *_IMAGEJ_VALUES) if k in imagej}
             names = {"T": "frames", "Z": "slices", "C": "channels"}
             sizes = {axis: imagej.get(name, 1) for axis, name in names.items()}
         if math.prod(sizes.values()) != self.shape[0]:
@@ -193,9 +199,33 @@ class TiffFile(ImageFile):
         elif result.dtype == self.dtype and tones.samples > 1:
             colour = {"photometric": "rgb"} if tones.samples > 2 else {}
             form = replace(form, samples=tones.samples, tags=form.tags | colour)
-        form = form.calibrated(result.pixel_size_angstrom)
+        if result.dtype != self.dtype:
+            kept = {key: value for key, value in form.metadata.items() if key not in _IMAGEJ_VALUES}
+            form = replace(form, metadata=kept)
+        if size := result.pixel_size_angstrom:
+            form = form.calibrated(size, self._spacing and self.new_spacing(self._spacing, size))
         strips = (samples for *_, samples in self.result_bands(result, form.strips))
-        write_strips(path, form, strips, result.label)
+        write_strips(path, form, strips, result.software)
+
+
+def _check_content(path: Path, tiff: Any, page: Any) -> None:
+    if page.compression in _JPEG_COMPRESSIONS:
+        raise UserError(
+            f"{path} has JPEG compression, which has changed the noise. Use the original."
+        )
+    # Unless told otherwise, tifffile marks any stack of three or four planes as RGB.
+    is_stack = tiff.is_shaped and page.dtype.itemsize > 1
+    if page.photometric == 2 and page.shaped[0] > 1 and not is_stack:
+        raise UserError(
+            f"{path} is a colour image. Save the signal as grey or, if it is a stack from "
+            'tifffile, with photometric="minisblack".'
+        )
+    sizes = vendors.ome_pixel_sizes(tiff)
+    if sizes and max(sizes) > 1.01 * min(sizes):
+        raise UserError(
+            f"{path} holds images with pixels of {min(sizes) / 10:g} and of {max(sizes) / 10:g} "
+            "nm. Save them as separate files."
+        )
 
 
 def _palette(page: Any) -> NDArray[np.uint8] | None:

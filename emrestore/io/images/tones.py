@@ -41,6 +41,10 @@ class Tones:
             return
         is_grey = (palette == palette[:, :1]).all(axis=1)
         used = palette.any(axis=1)
+        # ImageJ's HiLo table colours only the two ends, to show which pixels are saturated.
+        ramp = np.arange(1, 255)[:, None]
+        if len(palette) == 256 and (palette[1:-1] == ramp).all() and not is_grey[[0, -1]].any():
+            return
         # Otherwise it is a false-colour table, and the index is the measurement.
         if len(palette) <= 256 and 2 * (is_grey & used).sum() >= used.sum():
             self._levels = np.zeros(256, np.uint8)

@@ -7,6 +7,8 @@ from typing import Any
 
 import tifffile
 
+from emrestore.contract.image_names import labelled_bar_rows
+
 _TESCAN_TAG = 50431
 #: Zeiss gives its pixel size for an image of this width, whatever was stored.
 _ZEISS_WIDTH = 1024
@@ -33,8 +35,30 @@ def pixel_size_angstrom(tiff: Any) -> float | None:
     return None
 
 
+def spacing_angstrom(tiff: Any) -> float | None:
+    """Give the distance between slices, which ImageJ and OME record."""
+    with contextlib.suppress(*_ODD_TAGS):
+        imagej = tiff.imagej_metadata or {}
+        unit = str(imagej.get("zunit") or imagej["unit"]).casefold()
+        return float(imagej["spacing"]) * _ANGSTROMS[unit]
+    with contextlib.suppress(*_ODD_TAGS):
+        return _ome_size(ome_pixels(tiff), "Z")
+    return None
+
+
+def ome_pixel_sizes(tiff: Any) -> list[float]:
+    """Give the pixel size in Å of each image in an OME file that has one."""
+    sizes = []
+    for pixels in _ome_images(tiff):
+        with contextlib.suppress(*_ODD_TAGS):
+            sizes.append(_ome_size(pixels, "X"))
+    return sizes
+
+
 def data_bar_rows(tiff: Any) -> int | None:
-    """Give the height of the data bar, which Thermo and Tescan record."""
+    """Give the height of the data bar, which Thermo, Tescan and our own results record."""
+    if rows := labelled_bar_rows([str(tiff.pages.first.software)]):
+        return rows
     height, width = tiff.pages.first.imagelength, tiff.pages.first.imagewidth
     with contextlib.suppress(*_ODD_TAGS):
         scan = tiff.fei_metadata["Image"]
@@ -48,10 +72,14 @@ def data_bar_rows(tiff: Any) -> int | None:
 
 def ome_pixels(tiff: Any) -> dict[str, Any]:
     """Give the attributes of the first image in an OME file, or nothing."""
+    return next(iter(_ome_images(tiff)), {})
+
+
+def _ome_images(tiff: Any) -> list[dict[str, Any]]:
     with contextlib.suppress(*_ODD_TAGS, SyntaxError):
         image = tifffile.xml2dict(tiff.ome_metadata or "<none/>")["OME"]["Image"]
-        return dict((image[0] if isinstance(image, list) else image)["Pixels"])
-    return {}
+        return [dict(one["Pixels"]) for one in (image if isinstance(image, list) else [image])]
+    return []
 
 
 def _per_pixel(tiff: Any) -> float:
@@ -64,9 +92,12 @@ def _imagej(tiff: Any) -> float:
 
 
 def _ome(tiff: Any) -> float:
-    pixels = ome_pixels(tiff)
-    unit = str(pixels.get("PhysicalSizeXUnit", "um")).casefold()
-    return float(pixels["PhysicalSizeX"]) * _ANGSTROMS[unit]
+    return _ome_size(ome_pixels(tiff), "X")
+
+
+def _ome_size(pixels: dict[str, Any], axis: str) -> float:
+    unit = str(pixels.get(f"PhysicalSize{axis}Unit", "um")).casefold()
+    return float(pixels[f"PhysicalSize{axis}"]) * _ANGSTROMS[unit]
 
 
 def _zeiss(tiff: Any) -> float:
