@@ -160,10 +160,6 @@ class Restoration:
             choose_device(options.only(DeviceOptions).device),
         )
         _check_model(scene, model, checks)
-        if min(scene.stack.shape[1:]) < LEAST_MEASURED_SIDE:
-            raise UserError(
-                f"{scene.name} is under {LEAST_MEASURED_SIDE} pixels a side, too small to denoise."
-            )
         self._scene, self._axes = scene, model.network.axes
         self._predictor = ImagePredictor(
             model, device, options.only(PredictionOptions).tile_memory_gb
@@ -193,6 +189,8 @@ class Restoration:
                     done += math.prod(box_shape(box))
                     meter.update(done / math.prod(scene.stack.shape))
         notes = self._pair.notes() if self._pair else []
+        if min(scene.stack.shape[1:]) < LEAST_MEASURED_SIDE:
+            notes.append(f"It is under {LEAST_MEASURED_SIDE} pixels a side, and was only copied.")
         if 2 * unknown > planes:
             notes.append(
                 "Its noise is correlated otherwise than in the training images, so some may stay "

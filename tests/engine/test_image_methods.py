@@ -166,8 +166,8 @@ def test_planes_that_do_not_match_are_not_averaged():
     assert np.array_equal(done.image[3:], emrestore.denoise_image(even[3:], model=done.model).image)
     trusted = emrestore.denoise_image(even, odd=odd, model=done.model, trust_halves=True)
     assert "averaged all the same" in trusted.figures["notes"][0]
-    with pytest.raises(emrestore.UserError, match="too small to denoise"):
-        emrestore.denoise_image(even[0, :5], model=done.model)
+    tiny = emrestore.denoise_image(even[0, :5], model=done.model)
+    assert "only copied" in tiny.figures["notes"][0]
 
 
 def test_real_fast_and_slow_scans_are_accepted(data):
