@@ -72,7 +72,8 @@ def write_strips(path: Path, form: Form, strips: Iterable[NDArray[Any]], label: 
     tags: dict[str, Any] = {"photometric": "minisblack"} | form.tags
     if form.samples > 1:
         shape, axes, tags["planarconfig"] = (*shape, form.samples), axes + "S", "contig"
-    flavour, metadata = form.flavour, form.metadata | {"axes": axes}
+    metadata: dict[str, Any] = form.metadata | {"axes": axes}
+    flavour = form.flavour
     if flavour:
         tags.pop("description", None)
     if flavour == "imagej":
