@@ -34,7 +34,7 @@ CASES = {
     "x_tilt": (300, 1024, "XAXISTILT 4.0\n"),
     "local": (300, 1024, "XAXISTILT 1.0\nLOCALFILE TSlocal.xf\n"),
     "small": (120, 480, ""),
-    "large": (500, 2048, ""),
+    "large": (400, 1536, ""),
 }
 HALVES = ("", "_even", "_odd")
 
