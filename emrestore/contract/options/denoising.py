@@ -24,7 +24,9 @@ from emrestore.contract.options.training import CheckOptions, ImageMethodOptions
 class PairOptions(Options):
     """Half tomograms on disk."""
 
-    even: Tuple[Path, ...] = option((), "Even half tomograms: files, folders, patterns.")
+    even: Tuple[Path, ...] = option(
+        (), "Even halves (tomograms, tilt series or images): files, folders, patterns."
+    )
     odd: Tuple[Path, ...] = option((), "Odd halves, paired with the even ones by name.")
     mask: Tuple[Path, ...] = option(
         (), "Volumes that are above zero where training should look, paired by name."
@@ -42,7 +44,7 @@ class TrainOptions(
     InputOptions,
     PairOptions,
 ):
-    """Train a denoiser on even and odd half tomograms, and write only the model."""
+    """Train a denoiser as denoise does, and write only the model."""
 
     model: Optional[Path] = option(
         None, "Fine-tune this model: our .safetensors, or cryoCARE's .tar.gz."
@@ -60,7 +62,7 @@ class TrainOptions(
 
 @dataclass(frozen=True)
 class DenoiseOptions(PredictionOptions, TrainOptions):
-    """Train on even and odd half tomograms, unless a model is given, and denoise them."""
+    """Denoise half tomograms, tilt series or images. It trains on them, unless given a model."""
 
     model: Optional[Path] = option(
         None, "Apply this model instead of training: our .safetensors, or cryoCARE's .tar.gz."
