@@ -114,6 +114,8 @@ def estimate_snr(parts: Sequence[PartSums]) -> Snr | None:
     before, after, gain = _ratio(signal, noise), _ratio(signal, error), _ratio(noise, error)
     if before is None or after is None or gain is None:
         return None
+    # The error grows only about as the root of the signal. A few blocks may hide that by chance.
+    after = Decibels(after.db, max(after.standard_error, round(before.standard_error / 2, 3)))
     by_shell = np.array([part.by_shell for part in parts]).T
     shells = [
         Shell(round((i + 0.5) * _SHELL_WIDTH, 3), _shell_ratio(s, n), _shell_ratio(s, e))

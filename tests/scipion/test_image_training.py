@@ -139,7 +139,7 @@ def test_forms_refuse_what_cannot_work(project, scans, trained):
         (Care, {"images": fast, "partners": slow, "learn_from": TWO_SETS}, "name of none"),
         (Care, {"images": fast, "learn_from": NEIGHBOURS}, "needs a set of tilt series"),
         (Noise2Void, {"images": fast, "blind_radius": 9}, '"Blind radius (pixels)" must be'),
-        (Predict, {"images": fast, "model": (trained, "model")}, "for half tomograms"),
+        (Predict, {"images": fast, "model": (trained, "model")}, "cryoCARE predict"),
     ):
         assert message in new(project, kind, **values).validate()[0]
 
