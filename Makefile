@@ -5,7 +5,7 @@ ENGINE := .venv/.installed
 SCIPION := .venv-scipion/.installed
 SCIPION_NEW := .venv-scipion-new/.installed
 
-.PHONY: all demo lint test test-fast test-slow
+.PHONY: all demo lint test test-fast test-slow test-engine test-scipion test-scipion-new
 all: $(ENGINE) $(SCIPION)
 
 $(ENGINE): pyproject.toml constraints.txt
@@ -41,15 +41,27 @@ lint: $(ENGINE)
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 
+# The suites run side by side, since small tensors make poor use of a second thread. Each prints
+# when it ends.
+SUITES = OMP_NUM_THREADS=1 $(MAKE) --no-print-directory --jobs --keep-going $(SYNC)
+SYNC := $(if $(filter output-sync,$(.FEATURES)),--output-sync)
+MARKS := not slow
+
 test: $(ENGINE) $(SCIPION) $(SCIPION_NEW)
-	.venv/bin/python -m pytest tests/engine
-	.venv-scipion/bin/python -m pytest tests/scipion
-	.venv-scipion-new/bin/python -m pytest tests/scipion
+	+$(SUITES) test-engine test-scipion test-scipion-new
 
 test-fast: $(ENGINE) $(SCIPION)
-	.venv/bin/python -m pytest tests/engine -m 'not long and not slow'
-	.venv-scipion/bin/python -m pytest tests/scipion -m 'not long and not slow'
+	+$(SUITES) test-engine test-scipion MARKS='not long and not slow'
 
 # Needs conda or micromamba, and Slurm and munge (Debian: slurmctld slurmd slurm-client munge).
 test-slow: $(ENGINE) $(SCIPION)
-	.venv-scipion/bin/python -m pytest tests/scipion -m slow
+	+$(SUITES) test-engine test-scipion MARKS=slow
+
+test-engine: $(ENGINE)
+	.venv/bin/python -m pytest tests/engine -m '$(MARKS)'
+
+test-scipion: $(SCIPION)
+	.venv-scipion/bin/python -m pytest tests/scipion -m '$(MARKS)'
+
+test-scipion-new: $(SCIPION_NEW)
+	.venv-scipion-new/bin/python -m pytest tests/scipion -m '$(MARKS)'

@@ -13,7 +13,7 @@ from emrestore.bindings.imod import stacks
 from emrestore.bindings.imod.tables import IDENTITY, numbers
 from emrestore.bindings.mrc.header import read_header
 from emrestore.contract.errors import UserError
-from emrestore.contract.text import read_text
+from emrestore.contract.text import SMALL_MIB, read_text
 from emrestore.contract.tilt_series import TiltSeries
 from emrestore.contract.volumes import Shape, describe
 
@@ -36,7 +36,7 @@ class Aln:
 
 def read_aln(path: Path) -> Aln:
     """Read the global alignment."""
-    text, *local = re.split(r"(?im)^\W*local alignment.*$", read_text(path), maxsplit=1)
+    text, *local = re.split(r"(?im)^[^\w\n]*local alignment.*$", read_text(path, SMALL_MIB), maxsplit=1)
     rows = []
     for number, line in enumerate(text.split("\n"), 1):
         if re.match(r"\s*\d", line):
@@ -47,7 +47,7 @@ def read_aln(path: Path) -> Aln:
         raise UserError(f"{path} holds no alignment.")
 
     def entries(key: str, count: int) -> list[list[float]]:
-        found = re.findall(rf"(?im)^\s*#\s*{key}\s*=(.*)$", text)
+        found = re.findall(rf"(?im)^[ \t]*#[ \t]*{key}[ \t]*=(.*)$", text)
         values = [numbers(value, f"{path}, {key}") for value in found]
         if any(len(value) != count for value in values):
             raise UserError(f"{path}: {key} takes {count} value(s).")

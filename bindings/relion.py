@@ -12,7 +12,7 @@ from pathlib import Path
 import emtable
 import numpy as np
 
-from emrestore.bindings.imod.tables import MAX_VIEWS, numbers
+from emrestore.bindings.imod.tables import check_views, numbers
 from emrestore.bindings.mrc.header import read_header
 from emrestore.contract.errors import UserError
 from emrestore.contract.geometry import imod_centre, view_matrices
@@ -107,8 +107,9 @@ def read_series(name: str, row: Row, binning: int | None, thickness: int | None)
     """Read a tomogram's tilt series. Each voxel lies where RELION's coordinates put it."""
     path = row.file(row.text("rlnTomoTiltSeriesStarFile"))
     views, pixel_size = read_table(path, row.text(_NAME)), row.number(_PIXEL_SIZE)
-    if len(views) > MAX_VIEWS or pixel_size <= 0:
-        raise UserError(f"{path} has over {MAX_VIEWS:,} views, or {row.path} has no pixel size.")
+    check_views(path, len(views))
+    if pixel_size <= 0:
+        raise UserError(f"{row.path} has a {_PIXEL_SIZE} of {pixel_size:g}.")
     full, even, odd = (_stack(views, f"rlnMicrographName{half}") for half in ("", "Even", "Odd"))
     if not (full or (even and odd)):
         raise UserError(f"{path} has no rlnMicrographName. Run motion correction first.")

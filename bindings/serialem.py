@@ -12,10 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from emrestore.contract.errors import UserError
-from emrestore.contract.text import read_text
+from emrestore.contract.text import SMALL_MIB, read_text
 from emrestore.contract.volumes import Shape, describe
 
 _DATE_FORMATS = ("%d-%b-%y %H:%M:%S", "%d-%b-%Y %H:%M:%S", "%Y-%m-%d %H:%M:%S")
+# That of a montage has a block for each of thousands of pieces.
+_MDOC_MIB = 16
 _SAME_ANGLE_DEG = 0.25
 _DEFECT_VALUES = {"usablearea": 4, "partialbadcolumn": 4, "partialbadrow": 4, "badpixels": 2}
 _DEFECT_LISTS = ("badcolumns", "badrows", "camerasizex", "camerasizey", *_DEFECT_VALUES)
@@ -102,7 +104,7 @@ def read_mdoc(path: Path) -> Mdoc:
     """Read the blocks of an mdoc file. Values are checked when they are asked for."""
     top = section = Section(path, "", 1)
     titles, sections = [], []
-    for number, line in enumerate(read_text(path).splitlines(), 1):
+    for number, line in enumerate(read_text(path, _MDOC_MIB).splitlines(), 1):
         line = line.strip()
         key, equals, value = (part.strip() for part in line.partition("="))
         name = key.strip("[ \t").casefold()
@@ -217,7 +219,7 @@ def read_defects(path: Path, shape: Shape, movie: Path) -> NDArray[np.bool_]:
 
 def _defect_entries(path: Path) -> list[tuple[str, list[int]]]:
     entries = []
-    for number, line in enumerate(read_text(path).splitlines(), 1):
+    for number, line in enumerate(read_text(path, SMALL_MIB).splitlines(), 1):
         name, *words = line.partition("#")[0].replace(",", " ").split() or [_DEFECT_NOTES[0]]
         if name.casefold() in _DEFECT_NOTES:
             continue

@@ -9,7 +9,7 @@ from typing import Collection, Mapping
 
 from emrestore.bindings.imod.tables import numbers
 from emrestore.contract.errors import Problems, UserError
-from emrestore.contract.text import read_text
+from emrestore.contract.text import SMALL_MIB, read_text
 
 _SHORT_NAMES = {"xform": "TransformFile", "origin": "AdjustOrigin"}
 _PROGRAM = re.compile(r"\$\s*(\S+)(.*)")
@@ -72,7 +72,7 @@ class Step:
 def read_commands(path: Path) -> list[tuple[str, str, list[str]]]:
     """List the programs of a file, each with its arguments and its lines of input."""
     commands: list[tuple[str, str, list[str]]] = []
-    for line in re.sub(r"(?m)(?<=\s)\\[ \t]*\n", " ", read_text(path)).split("\n"):
+    for line in re.sub(r"(?m)(?<=\s)\\[ \t]*\n", " ", read_text(path, SMALL_MIB)).split("\n"):
         line = line.partition("#")[0].strip()
         if program := _PROGRAM.match(line):
             commands.append((program[1].lower(), program[2].strip(), []))

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from emrestore.bindings.imod.geometry import aligned_shape
-from emrestore.bindings.imod.tables import IDENTITY, MAX_VIEWS
+from emrestore.bindings.imod.tables import IDENTITY, check_views
 from emrestore.bindings.mrc.header import read_header
 from emrestore.bindings.mrc.volume import MrcVolume
 from emrestore.bindings.mrc.writing import Layout, writing
@@ -37,8 +37,7 @@ _HALF_NAME = re.compile(r"(?i)(.*)_(?:even|evn|odd)([ab]?)")
 def stack_of(path: Path, as_stored: bool = False) -> Stack:
     """List a file's images."""
     views = read_header(path).shape[0]
-    if views > MAX_VIEWS:
-        raise UserError(f"{path} has {views:,} images, over the limit of {MAX_VIEWS:,} views.")
+    check_views(path, views)
     return tuple(Section(path, number, as_stored) for number in range(views))
 
 

@@ -11,13 +11,21 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from emrestore.contract.errors import UserError
-from emrestore.contract.text import read_text
+from emrestore.contract.text import SMALL_MIB, read_text
 from emrestore.contract.tilt_series import LocalAlignments
 
 MAX_VIEWS = 1000
+# Enough for 30 by 30 patches of 121 views.
+_LOCAL_MIB = 16
 IDENTITY = (1.0, 0.0, 0.0, 1.0, 0.0, 0.0)
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 _VIEW_RANGE = re.compile(r"(\d{1,9})(?:-(\d{1,9}))?")
+
+
+def check_views(path: Path, views: int) -> None:
+    """Refuse a tilt series that is over the limit."""
+    if views > MAX_VIEWS:
+        raise UserError(f"{path} has {views:,} views, over the limit of {MAX_VIEWS:,}.")
 
 
 def words(text: str) -> list[str]:
@@ -34,10 +42,10 @@ def numbers(text: str, where: str) -> list[float]:
     return [float(word) for word in values]
 
 
-def read_rows(path: Path) -> dict[int, list[float]]:
+def read_rows(path: Path, most_mib: int = SMALL_MIB) -> dict[int, list[float]]:
     """Read each line's numbers, by line number. Comments, blank lines and titles are left out."""
     rows: dict[int, list[float]] = {}
-    for number, line in enumerate(read_text(path).split("\n"), 1):
+    for number, line in enumerate(read_text(path, most_mib).split("\n"), 1):
         line = line.partition("#")[0]
         is_title = not rows and re.match(r"""\s*["']?(?!nan|inf)[^\W\d]""", line, re.IGNORECASE)
         if words(line) and not is_title:
@@ -55,6 +63,7 @@ def read_rows(path: Path) -> dict[int, list[float]]:
 def read_table(path: Path, columns: int, what: str) -> NDArray[np.float64]:
     """Read a line of `columns` numbers for each view."""
     rows = read_rows(path)
+    check_views(path, len(rows))
     for number, row in rows.items():
         if len(row) != columns:
             raise UserError(f"{path}, line {number}, has {len(row)} values, but {what}.")
@@ -66,6 +75,7 @@ def read_angles(path: Path) -> NDArray[np.float64]:
     rows = list(read_rows(path).values())
     table = np.array(rows).T if len(rows) == 1 else read_table(path, len(rows[0]), "others differ")
     angles: NDArray[np.float64] = table[:, 0]
+    check_views(path, len(angles))
     if table.shape[1] > 1 and angles[0] in (0, 1) and (np.diff(angles) == 1).all():
         raise UserError(f"The first column of {path} counts the views. Leave only the angles.")
     if np.abs(angles).max() > 180:
@@ -88,7 +98,7 @@ def read_transforms(path: Path) -> NDArray[np.float64]:
 
 def read_local(path: Path, views: int, scale: float | None) -> LocalAlignments:
     """Read a `LOCALFILE`, whose oldest form ends its first line after six numbers."""
-    head, *rows = read_rows(path).values()
+    head, *rows = read_rows(path, _LOCAL_MIB).values()
     across, down, x, y, step_x, step_y, has_x_tilts, pixel_size, has_z = [*head, *[0.0] * 9][:9]
     if min(across, down) < 2 or across % 1 or down % 1:
         raise UserError(
@@ -116,7 +126,7 @@ def read_local(path: Path, views: int, scale: float | None) -> LocalAlignments:
 def view_list(text: str, views: int, where: str) -> frozenset[int]:
     """Read a list such as `1-2,14`, and count its views from 0."""
     found: set[int] = set()
-    for word in words(re.sub(r"\s*[-–]\s*", "-", text)):
+    for word in words("-".join(part.strip() for part in re.split("[-–]", text))):
         if not (match := _VIEW_RANGE.fullmatch(word)):
             raise UserError(f"{where}: {word[:40]!r} is not a view or a range, as in 1-2,14.")
         first, last = sorted(int(end or match[1]) for end in match.groups())

@@ -16,7 +16,7 @@ from emrestore.bindings.imod.tables import numbers
 from emrestore.bindings.mrc.header import MrcHeader, read_header
 from emrestore.bindings.mrc.volume import MrcVolume
 from emrestore.contract.errors import UserError
-from emrestore.contract.text import read_text
+from emrestore.contract.text import SMALL_MIB, read_text
 from emrestore.contract.tilt_series import Plan, Reference, TiltSeries
 from emrestore.contract.volumes import Box, Shape, box_shape, describe, whole
 
@@ -115,7 +115,7 @@ def _flags(path: Path) -> dict[str, str]:
         text = " -".join(line for _, arguments, lines in runs for line in (arguments, *lines))
         found = re.findall(r"(?<!\S)-+([A-Za-z]+)((?:[\s,=]+-?\d+(?![^\s,]))*)", text)
         return {_TRIMVOL_FLAGS.get(key.lower(), key): value.strip(" =") for key, value in found}
-    kept = dict(re.findall(r"(?m)^\S*\.Post\.Trimvol\.(\w+)=(\S+)", read_text(path)))
+    kept = dict(re.findall(r"(?m)^\S*\.Post\.Trimvol\.(\w+)=(\S+)", read_text(path, SMALL_MIB)))
     flags = {
         axis.lower(): f"{kept[axis + 'Min']},{kept[axis + 'Max']}"
         for axis in "XYZ"

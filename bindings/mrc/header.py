@@ -68,6 +68,11 @@ class MrcHeader:
         return bool(is_thermo and self.fields.nversion == 20140 and self._imod_flags is None)
 
     @property
+    def is_from_imod(self) -> bool:
+        """Whether it has the stamp of IMOD's library, which SerialEM uses too."""
+        return self._imod_flags is not None
+
+    @property
     def labels(self) -> list[str]:
         """The titles that programs have left."""
         texts = self.fields.label[: max(0, self.fields.nlabl)]

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 
 from emrestore.bindings import serialem
+from emrestore.bindings.imod.tables import check_views
 from emrestore.bindings.mrc.header import read_header
 from emrestore.commands.progress import log
 from emrestore.contract.errors import Problems, UserError
@@ -181,6 +182,7 @@ class _Finder:
             _refuse_frame_series(mdoc)
         notes: list[str] = []
         section = block or (mdoc.sections[0] if mdoc else None)
+        _check_frame_counts([(movie, section)] if section else [], notes)
         view = View(movie, *self._corrections(movie, block, notes))
         size = self._pixel_size(movie, section, notes)
         return Source(movie.path, [view], size, notes)
@@ -188,6 +190,7 @@ class _Finder:
     def series(self, mdoc: serialem.Mdoc) -> Source:
         """Describe a tilt series."""
         problems, sections, movies = Problems(), mdoc.sections, []
+        check_views(mdoc.path, len(sections))
         for section in sections:
             with problems.gather():
                 if section.number("TiltAngle") is None:
@@ -202,6 +205,7 @@ class _Finder:
         problems.raise_any()
         _check_alike(mdoc.path, movies)
         notes: list[str] = []
+        _check_frame_counts(list(zip(movies, sections, strict=True)), notes)
         size = self._pixel_size(movies[0], sections[0], notes)
         order = serialem.acquisition_order(sections)
         doses = self._doses(mdoc, order, size, notes)
@@ -348,6 +352,22 @@ def _refuse_frame_series(mdoc: serialem.Mdoc) -> None:
         raise UserError(
             f"{mdoc.path} describes several tilts in one movie. Cut it into a movie for each tilt."
         )
+
+
+def _check_frame_counts(blocks: Sequence[tuple[Movie, serialem.Section]], notes: list[str]) -> None:
+    """Refuse a movie with fewer frames than were recorded, unless its whole series is so."""
+    counts = [(movie.stored_frames, block.number("NumSubFrames") or 0) for movie, block in blocks]
+    is_regrouped = len(counts) > 1 and len(set(counts)) == 1
+    for (movie, block), (found, stated) in zip(blocks, counts, strict=True):
+        if found < stated and not is_regrouped:
+            raise UserError(
+                f"{movie.path} has {found} frames, but {block.path} gives it {stated:g}. Copy it "
+                "again, or wait until it is written. If frames were left out or summed on "
+                "purpose, correct NumSubFrames."
+            )
+        # Tomo5 counts an EER file's fractions, or puts 1.
+        if found < stated or (found > stated > 1 and not movie.is_eer):
+            notes.append(f"NumSubFrames is {stated:g}, but {found} frames were found and summed.")
 
 
 def _check_alike(mdoc: Path, movies: Sequence[Movie]) -> None:

@@ -9,7 +9,7 @@ from typing import Any, Mapping
 
 from emrestore.contract.errors import UserError
 from emrestore.contract.options.sem import MAX_SIGMA_PX
-from emrestore.contract.text import read_text
+from emrestore.contract.text import SMALL_MIB, read_text
 
 FORMAT_VERSION = 1
 _ANY, _POSITIVE, _WIDTH = (-1e60, 1e60), (1e-60, 1e60), (0.1, 4 * MAX_SIGMA_PX)
@@ -50,7 +50,7 @@ def read_noise(path: Path) -> dict[str, Any]:
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        data = json.loads(read_text(path))
+        data = json.loads(read_text(path, SMALL_MIB))
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not a PSF file, which is JSON: {error}.") from error
     if not isinstance(data, dict):

@@ -6,14 +6,15 @@ from pathlib import Path
 
 from emrestore.contract.errors import UserError
 
-_MAX_BYTES = 2**26
+#: The limit for a file that has a line or so for each view. Parsed, text is 100 times as large.
+SMALL_MIB = 2
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, most_mib: int = 64) -> str:
     """Read a file as UTF-8, with any line ends. Other bytes are kept, as in a file's name."""
     try:
-        if path.stat().st_size > _MAX_BYTES:
-            raise UserError(f"{path} is over the limit of 64 MiB for a text file.")
+        if path.stat().st_size > most_mib * 2**20:
+            raise UserError(f"{path} is over the limit of {most_mib} MiB for such a file.")
         text = path.read_text(encoding="utf-8-sig", errors="surrogateescape")
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}.") from error

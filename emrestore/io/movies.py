@@ -33,6 +33,8 @@ class Movie:
 
     #: `(frames, y, x)`. The frames of an EER file are its fractions.
     shape: Shape
+    #: The frames in the file, before those of an EER file are summed.
+    stored_frames: int
     pixel_size_angstrom: float | None
     #: What the program that saved it has noted, a line each.
     titles: list[str]
@@ -44,6 +46,7 @@ class Movie:
         if self._volume:
             header = self._volume.header
             self.shape, self.titles = header.shape, header.labels
+            self.stored_frames = header.shape[0]
             self.pixel_size_angstrom = header.voxel_size_angstrom
         else:
             with opened_tiff(path) as tiff:
@@ -60,6 +63,7 @@ class Movie:
         packing = all(words in "".join(self.titles[:1]) for words in ("SerialEMCCD", "4 bits pack"))
         self._is_packed = packing and first.bitspersample == 8
         count, width = len(pages) * first.shaped[0], first.imagewidth * (1 + self._is_packed)
+        self.stored_frames = count
         if self.is_eer:
             self._read_eer_notes(str(tiff.pages.first.tags.valueof(_EER_NOTES_TAG, "")), count)
             count, self._orientation = min(count, eer_fractions), first.tags.valueof(274, 1)
@@ -107,11 +111,7 @@ class Movie:
     def load(self) -> RawFrames:
         """Decode the frames into memory, or for an MRC file read each when it is asked for."""
         if self._volume:
-            # A signed byte below zero is no count: IMOD stores counts less 128. A few may be
-            # hot pixels that have wrapped around.
-            is_signed = self._volume.dtype == np.int8
-            is_shifted = is_signed and np.mean(self._volume[(slice(1),)] < 0) > 0.01
-            return partial(self._mrc_frame, self._volume, bool(is_shifted))
+            return partial(self._mrc_frame, self._volume, _is_shifted(self._volume))
         with opened_tiff(self.path) as tiff, ThreadPoolExecutor(_threads()) as pool:
             tiff.filehandle.set_lock(True)
             pages = self._pages(tiff)
@@ -133,6 +133,19 @@ class Movie:
     def _mrc_frame(volume: MrcVolume, is_shifted: bool, index: int) -> NDArray[Any]:
         image = volume.imod_image(index)
         return image if is_shifted or volume.dtype != np.int8 else image.astype(np.int16) - 128
+
+
+def _is_shifted(volume: MrcVolume) -> bool:
+    """Tell whether signed bytes are counts less 128, as IMOD stores them, or the counts."""
+    if volume.dtype != np.int8:
+        return False
+    first, second = volume[slice(2), slice(None, None, 1 + volume.shape[1] // 512)].astype(float)
+    # A few values below zero may be hot pixels that have wrapped around.
+    if volume.header.is_from_imod or np.mean(first < 0) > 0.01:
+        return True
+    # Counts vary by as much as their mean. Scaled ones vary more, but then they pile up at zero.
+    mean, variance = first.mean(), np.var(first - second) / 2
+    return bool(mean**2 > 4 * variance and 0.7 < variance / (mean + 128) < 1.5)
 
 
 def _count_events(pages: list[Any]) -> NDArray[Any]:

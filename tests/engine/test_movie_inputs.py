@@ -3,12 +3,13 @@
 import mrcfile
 import numpy as np
 import pytest
-from helpers import write
+from helpers import patch_bytes, write
 from movie_files import specimen, write_mdoc, write_tiff
 
 import emrestore
 from emrestore.bindings import serialem
 from emrestore.contract.errors import UserError
+from emrestore.io.movies import Movie
 
 GAIN = np.random.default_rng(5).normal(1, 0.1, (64, 64)).astype(np.float32)
 DATES = [f"30-Nov-15 15:2{rank}:38" for rank in range(4)]
@@ -111,11 +112,34 @@ def test_doses_with_gaps_are_added_up_or_refused(tmp_path, priors, own, dates, e
         assert serialem.doses(sections, order, None) == expected
 
 
-@pytest.mark.parametrize(("electrons", "shift"), [(80, 128), (140, 128), (70, 0)])
+@pytest.mark.parametrize(
+    ("electrons", "shift"), [(80, 128), (140, 128), (165, 128), (185, 128), (2, 0), (70, 0)]
+)
 def test_bright_signed_bytes_keep_their_counts(tmp_path, electrons, shift):
-    counts = frames(electrons).astype(int)
+    counts = np.random.default_rng(0).poisson(specimen((64, 64), 0.02) * electrons, (4, 64, 64))
     halves(write(tmp_path / "a.mrc", (counts - shift).astype(np.int8)))
     assert mrcfile.read("out/a.mrc").mean() == pytest.approx(counts.sum(0).mean(), rel=1e-3)
+
+
+def test_scaled_counts_are_not_shifted_and_imods_always_are(tmp_path):
+    counts = 16 * frames(0.5).astype(np.int8)
+    path = write(tmp_path / "a.mrc", counts)
+    assert np.array_equal(Movie(path, 2).load()(0), counts[0])
+    patch_bytes(path, 152, [1146047817, 1])
+    assert np.array_equal(Movie(path, 2).load()(0), counts[0].astype(int) + 128)
+
+
+def test_a_movie_that_lacks_frames_is_refused_unless_all_of_its_series_do(tmp_path):
+    mdoc = series(tmp_path, NumSubFrames=4)
+    assert not halves(mdoc)["TS"]["notes"]
+    write_tiff(tmp_path / "m1.tif", frames()[:3])
+    with pytest.raises(UserError, match=r"m1\.tif has 3 frames, but .* gives it 4"):
+        halves(mdoc)
+    (tmp_path / "m1.tif.mdoc").write_text("[FrameSet = 0]\nNumSubFrames = 4\n")
+    with pytest.raises(UserError, match="has 3 frames"):
+        halves("m1.tif")
+    for stated, notes in ((8, 1), (2, 1), (1, 0)):
+        assert len(halves(series(tmp_path, NumSubFrames=stated))["TS"]["notes"]) == notes
 
 
 @pytest.mark.parametrize(
