@@ -36,7 +36,9 @@ class Aln:
 
 def read_aln(path: Path) -> Aln:
     """Read the global alignment."""
-    text, *local = re.split(r"(?im)^[^\w\n]*local alignment.*$", read_text(path, SMALL_MIB), maxsplit=1)
+    text, *local = re.split(
+        r"(?im)^[^\w\n]*local alignment.*$", read_text(path, SMALL_MIB), maxsplit=1
+    )
     rows = []
     for number, line in enumerate(text.split("\n"), 1):
         if re.match(r"\s*\d", line):

@@ -22,9 +22,14 @@ from numpy.typing import NDArray
 from emrestore.contract.errors import UserError
 
 # The largest network that cryoCARE's Scipion form suggests takes 17 MB.
-_MAX_BYTES = 2**30
+_MAX_BYTES, _MAX_JSON_BYTES, _MAX_MEMBERS = 2**30, 2**20, 1000
 _WEIGHT_FILES = ("weights_best.h5", "weights_last.h5")
 _OUR_MODEL = "emrestore.safetensors"
+# What tarfile, json and h5py raise for a damaged file. A false length gives the MemoryError.
+_DAMAGE = (
+    *(OSError, EOFError, TypeError, ValueError, OverflowError, RuntimeError, MemoryError),
+    *(tarfile.TarError, zlib.error),
+)
 _REQUIRED_SETTINGS = {
     "n_dim": 3,
     "n_channel_in": 1,
@@ -68,7 +73,7 @@ def read_model(path: Path) -> CryocareModel | bytes:
             f"{path} is not a whole cryoCARE model: it lacks {error.args[0]}. "
             "Give the .tar.gz that cryoCARE writes when its training ends."
         ) from error
-    except (OSError, EOFError, TypeError, ValueError, tarfile.TarError, zlib.error) as error:
+    except _DAMAGE as error:
         raise UserError(f"{path} cannot be read as a cryoCARE model: {error}") from error
     if not (math.isfinite(model.mean) and 0 < model.std < math.inf):
         raise UserError(
@@ -90,13 +95,17 @@ def archive_of(model: Path) -> bytes:
 def _read_members(path: Path) -> dict[str, bytes]:
     files = {}
     with tarfile.open(path) as archive:
-        for member in archive:
+        for count, member in enumerate(archive, 1):
             if member.offset_data + member.size > _MAX_BYTES:
                 raise ValueError("it unpacks to more than the limit of 1 GiB")
             name = PurePosixPath(member.name).name
+            if member.issparse() or count > _MAX_MEMBERS:
+                raise ValueError(f"it holds a sparse file, or more than {_MAX_MEMBERS:,} files")
             if member.isfile() and name in ("config.json", "norm.json", _OUR_MODEL, *_WEIGHT_FILES):
                 if name in files:
                     raise ValueError("it holds more than one model")
+                if name.endswith(".json") and member.size > _MAX_JSON_BYTES:
+                    raise ValueError(f"its {name} is over the limit of 1 MiB")
                 stream = archive.extractfile(member)
                 files[name] = stream.read() if stream else b""
     return files
@@ -119,6 +128,9 @@ def _read_weights(content: bytes) -> dict[str, NDArray[np.float32]]:
         if sum(dataset.nbytes for dataset in datasets) > len(content):
             raise ValueError("its weights file claims more weights than it holds")
         for dataset in datasets:
+            # HDF5 would read other files for these, or load a plugin for a filter.
+            if dataset.external or dataset.is_virtual or dataset.chunks:
+                raise ValueError("its weights are not stored as Keras stores them")
             layer, *_, kind = dataset.name.strip("/").split("/")
             # Keras names the last convolution itself, with a suffix that varies.
             prefix = "head" if layer.startswith("conv3d") else f"layers.{layer}"

@@ -228,7 +228,7 @@ def _defect_entries(path: Path) -> list[tuple[str, list[int]]]:
                 f"{path}, line {number}: {name} is not a key of a SerialEM defect file."
             )
         group = _DEFECT_VALUES.get(name.casefold(), 1)
-        if not words or len(words) % group or not all(word.isdecimal() for word in words):
+        if not words or len(words) % group or not all(re.fullmatch(r"\d{1,9}", w) for w in words):
             what = f"whole numbers in groups of {group}" if group > 1 else "whole numbers"
             raise UserError(f"{path}, line {number}: {name} takes {what}.")
         entries.append((name.casefold(), [int(word) for word in words]))

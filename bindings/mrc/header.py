@@ -19,6 +19,8 @@ from emrestore.contract.volumes import Shape, describe
 MAX_SIDE = 2**15
 _MAX_PLANES = 2**20
 MAX_VOXELS = 2**36
+#: No stream of gzip or PNG unpacks to more than so many times its length.
+MOST_DEFLATION = 1032
 _MAX_EXTENDED_BYTES = 2**28
 _FOUR_BIT_MODE = 101
 _MODES = (0, 1, 2, 6, 12, _FOUR_BIT_MODE)
@@ -189,7 +191,7 @@ def read_header(path: Path) -> MrcHeader:
     """Read and check a header, without touching the voxels."""
     try:
         with open_stream(path) as stream:
-            start = stream.read(1024)
+            start, length = stream.read(1024), path.stat().st_size
     except (OSError, EOFError, zlib.error) as error:
         raise unreadable(path, error) from error
     if len(start) < 1024:
@@ -198,7 +200,7 @@ def read_header(path: Path) -> MrcHeader:
     layouts = [mrcfile.dtypes.HEADER_DTYPE.newbyteorder(order) for order in "<>"]
     readings = [MrcHeader(np.frombuffer(start, d).reshape(()).view(np.recarray)) for d in layouts]
     header = min(readings, key=lambda reading: max(size % 2**32 for size in reading.shape))
-    _check(path, header)
+    _check(path, header, length)
     return header
 
 
@@ -218,6 +220,11 @@ def unreadable(path: Path, error: Exception) -> UserError:
     return UserError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.")
 
 
+def truncated(path: Path) -> UserError:
+    """Word the error of a file that ends too early."""
+    return UserError(f"{path} is truncated or damaged. Copy it again, or wait until it is written.")
+
+
 def check_length(path: Path, header: MrcHeader, length: int) -> None:
     """Refuse a file that is shorter than its header says."""
     if length < header.file_bytes:
@@ -227,14 +234,16 @@ def check_length(path: Path, header: MrcHeader, length: int) -> None:
         )
 
 
-def _check(path: Path, header: MrcHeader) -> None:
+def _check(path: Path, header: MrcHeader, length: int) -> None:
     shape, fields = header.shape, header.fields
     if min(shape) < 1 or max(shape) >= 2**24 or not 0 <= fields.nsymbt <= _MAX_EXTENDED_BYTES:
         raise UserError(f"{path} is not an MRC file, or its header is damaged.")
     if fields.mode not in _MODES:
         raise UserError(f"{path} has MRC mode {fields.mode}. Use mode 0, 1, 2, 6, 12 or 101.")
     if not is_compressed(path):
-        check_length(path, header, path.stat().st_size)
+        check_length(path, header, length)
+    elif path.suffix.lower() == ".gz" and header.file_bytes > MOST_DEFLATION * length:
+        raise truncated(path)
     if max(shape[1:]) > MAX_SIDE or shape[0] > _MAX_PLANES or math.prod(shape) > MAX_VOXELS:
         raise UserError(
             f"{path} is {describe(shape)}, over the limit of {MAX_SIDE:,} voxels a side, "

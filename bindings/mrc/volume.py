@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from emrestore.bindings.mrc import header as mrc_header
+from emrestore.contract.errors import no_room
 from emrestore.contract.volumes import Box, whole
 
 
@@ -62,7 +63,7 @@ class MrcVolume:
 
     def _map(self, dtype: np.dtype[Any]) -> NDArray[Any]:
         try:
-            source = self._unpacked.name if mrc_header.is_compressed(self.path) else str(self.path)
+            source = self._unpacked if mrc_header.is_compressed(self.path) else self.path
             offset, shape = self.header.data_offset, self.header.stored_shape
             return np.asarray(np.memmap(source, dtype, "r", offset, shape))
         except (OSError, ValueError, EOFError, zlib.error) as error:
@@ -70,11 +71,15 @@ class MrcVolume:
 
     @cached_property
     def _unpacked(self) -> IO[bytes]:
-        file = tempfile.NamedTemporaryFile(prefix="emrestore-")  # noqa: SIM115 - lives with self
+        # It has no name, so that not even a killed run leaves it behind.
+        file = tempfile.TemporaryFile()  # noqa: SIM115 - lives with self
         with mrc_header.open_stream(self.path) as stream:
             while chunk := stream.read(min(2**24, self.header.file_bytes - file.tell())):
-                file.write(chunk)
-        file.flush()
+                try:
+                    file.write(chunk)
+                    file.flush()
+                except OSError as error:
+                    raise no_room(tempfile.gettempdir(), error) from error
         mrc_header.check_length(self.path, self.header, file.tell())
         return file
 

@@ -3,11 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import tempfile
 from typing import Iterator
 
 
 class UserError(Exception):
     """A problem with the inputs, the options or the machine. Its message says what to do."""
+
+
+def no_room(folder: object, error: OSError) -> UserError:
+    """Word the error of a temporary file that cannot be written."""
+    elsewhere = " Or set TMPDIR." * (str(folder) == tempfile.gettempdir())
+    return UserError(
+        f"A temporary file cannot be written in {folder}: {error.strerror}. "
+        f"Free some space there.{elsewhere}"
+    )
 
 
 class Problems:

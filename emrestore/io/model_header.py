@@ -8,11 +8,13 @@ from typing import Any
 
 import safetensors
 
+from emrestore.bindings.mrc.header import unreadable
 from emrestore.contract.errors import UserError
 
 FORMAT_VERSION = 1
 HEADER_KEY = "emrestore"
 _MAX_BYTES = 2**30
+_DAMAGE = (OSError, KeyError, TypeError, ValueError, AttributeError, safetensors.SafetensorError)
 
 
 @contextlib.contextmanager
@@ -26,7 +28,9 @@ def opened(path: Path, framework: str) -> Iterator[tuple[Any, dict[str, Any]]]:
             if (version := header.pop("format_version")) != FORMAT_VERSION:
                 raise UserError(f"{path} has model format {version}. Upgrade emrestore to read it.")
             yield file, header
-    except (OSError, KeyError, ValueError, AttributeError, safetensors.SafetensorError) as error:
+    except (FileNotFoundError, PermissionError) as error:
+        raise unreadable(path, error) from error
+    except _DAMAGE as error:
         raise UserError(
             f"{path} is not an emrestore model, or is damaged ({error}). "
             "Give a .safetensors that emrestore wrote, or cryoCARE's .tar.gz."

@@ -38,5 +38,5 @@ def read_model(path: Path) -> Model:
     weights, header = read_tensors(path)
     try:
         return Model.from_weights(ModelInfo(**header), weights)
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise UserError(f"{path} cannot be used as a model: {error}.") from error

@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from emrestore.bindings.mrc.header import truncated
 from emrestore.bindings.mrc.volume import MrcVolume
 from emrestore.contract.errors import UserError
 from emrestore.contract.volumes import Shape, describe
 from emrestore.io.images import vendors
 from emrestore.io.images.image import is_tiff
-from emrestore.io.images.tiff import full_pages, opened_tiff, truncated
+from emrestore.io.images.tiff import full_pages, opened_tiff
 
 #: Gives frame `index` as a `(y, x)` array of counts, which must not be changed.
 RawFrames = Callable[[int], NDArray[Any]]

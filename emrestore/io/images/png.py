@@ -9,6 +9,7 @@ import PIL.Image
 from numpy.typing import NDArray
 from PIL.PngImagePlugin import PngImageFile, PngInfo
 
+from emrestore.bindings.mrc.header import MOST_DEFLATION, truncated
 from emrestore.contract.image_names import labelled_bar_rows
 from emrestore.io.images import scratch
 from emrestore.io.images.files import ImageFile, Result, reading
@@ -34,6 +35,9 @@ class PngFile(ImageFile):
             self.bar_rows = labelled_bar_rows([str(png.info.get("Software"))]) or None
             if samples > 1 and ";16" in str(png.tile[0].args):
                 raise ValueError("it has 16-bit colour. Save it as 16-bit grey")
+            # A pixel may be one bit.
+            if png.height * png.width > 8 * MOST_DEFLATION * path.stat().st_size:
+                raise truncated(path)
         self.tones = Tones(samples, palette)
         self.check_size(_MOST_BYTES // (4 if samples > 1 else 2))
         weakref.finalize(self, scratch.forget, self._key, 1)

@@ -1,8 +1,12 @@
 """Arrays that live in files, so that no image has to fit in memory."""
 
+import contextlib
+import functools
+import glob
 import itertools
 import math
 import os
+import socket
 import tempfile
 import threading
 import weakref
@@ -14,9 +18,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from emrestore.contract.errors import UserError
+from emrestore.contract.errors import no_room
 from emrestore.contract.volumes import Box, Shape
+from emrestore.io.atomic import is_in_use, owner_mark
 
+_PREFIX = "emrestore-"
 _BAND_PIXELS = 2**21
 _MOST_UNPACKED_BYTES = 2**33
 
@@ -32,8 +38,10 @@ class Mapped:
     def temporary(cls, dtype: np.dtype[Any], shape: Shape, beside: Path | None = None) -> "Mapped":
         """Make an array of zeros whose file is removed with it."""
         # Under this name, writing `beside` again clears what a killed run has left.
-        prefix, folder = (f".{beside.name}.", beside.parent) if beside else ("emrestore-", None)
-        handle, name = tempfile.mkstemp(prefix=prefix, suffix=".part", dir=folder)
+        prefix, folder = (
+            (f".{beside.name}.", beside.parent) if beside else (_PREFIX, _tidy_folder())
+        )
+        handle, name = tempfile.mkstemp(f".{owner_mark()}.part", prefix, folder)
         mapped = cls(Path(name), dtype, shape)
         weakref.finalize(mapped, mapped.path.unlink, missing_ok=True)
         try:
@@ -42,10 +50,7 @@ class Mapped:
             if hasattr(os, "posix_fallocate"):
                 os.posix_fallocate(handle, 0, mapped.nbytes)
         except OSError as error:
-            raise UserError(
-                f"A temporary file cannot be written in {mapped.path.parent}: {error.strerror}. "
-                "Free some space there." + " Or set TMPDIR." * (folder is None)
-            ) from error
+            raise no_room(folder, error) from error
         finally:
             os.close(handle)
         return mapped
@@ -59,6 +64,17 @@ class Mapped:
     def writable(self) -> NDArray[Any]:
         """Map the array for writing. Its pages stay resident for as long as this is held."""
         return np.asarray(np.memmap(self.path, self.dtype, "r+", self._offset, self.shape))
+
+
+@functools.cache
+def _tidy_folder() -> Path:
+    """Give the temporary folder, rid of the pages that this machine's killed runs unpacked."""
+    folder = Path(tempfile.gettempdir())
+    for path in folder.glob(f"{_PREFIX}*.{glob.escape(socket.gethostname())}-*.part"):
+        if not is_in_use(path):
+            with contextlib.suppress(OSError):
+                path.unlink()
+    return folder
 
 
 Plane = Mapped | NDArray[Any]

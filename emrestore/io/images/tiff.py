@@ -14,6 +14,7 @@ import numpy as np
 import tifffile
 from numpy.typing import NDArray
 
+from emrestore.bindings.mrc.header import truncated
 from emrestore.contract.errors import UserError
 from emrestore.contract.volumes import describe
 from emrestore.io.images import scratch, vendors
@@ -31,6 +32,8 @@ _KEPT_IMAGEJ = ("unit", "spacing", "finterval", "tunit", "yunit", "zunit", "mode
 _IMAGEJ_VALUES = ("cf", *(f"c{index}" for index in range(5)), "vunit")
 _JPEG_COMPRESSIONS = (6, 7, 33007, 34892)
 _MOST_SEGMENT_BYTES = 2**31
+# Zstandard packs a blank page best of all, into 4 bytes for each 128 KiB.
+_MOST_PACKING = 2**15
 
 
 class _Damage(logging.Filter):
@@ -62,11 +65,6 @@ def opened_tiff(path: Path) -> Iterator[Any]:
         raise truncated(path)
 
 
-def truncated(path: Path) -> UserError:
-    """Word the error of a file that ends too early."""
-    return UserError(f"{path} is truncated or damaged. Copy it again, or wait until it is written.")
-
-
 def full_pages(path: Path, tiff: Any, chosen: Sequence[Any] = ()) -> list[Any]:
     """Give the chosen pages, or all but thumbnails. They must be whole, and alike."""
     pages = list(chosen or [page for page in tiff.pages if not page.is_reduced] or tiff.pages)
@@ -76,10 +74,23 @@ def full_pages(path: Path, tiff: Any, chosen: Sequence[Any] = ()) -> list[Any]:
                 f"{path} has pages of {describe(pages[0].shape)} {pages[0].dtype} and of "
                 f"{describe(page.shape)} {page.dtype}. Save them as separate files."
             )
-        ends = map(sum, zip(page.dataoffsets, page.databytecounts))
-        if max(ends, default=math.inf) > tiff.filehandle.size:
+        if not _is_whole(page, tiff.filehandle.size):
             raise truncated(path)
     return pages
+
+
+def _is_whole(page: Any, file_bytes: int) -> bool:
+    """Tell whether all strips or tiles are there, and could hold the pixels that are claimed."""
+    starts, lengths = page.dataoffsets, page.databytecounts
+    # tifffile would fill a missing one with zeros.
+    if not 0 < math.prod(page.chunked) <= min(len(starts), len(lengths)) or 0 in (
+        *starts,
+        *lengths,
+    ):
+        return False
+    packing = 1 if page.compression == 1 else _MOST_PACKING
+    is_enough = page.size * page.bitspersample <= 8 * packing * min(sum(lengths), file_bytes)
+    return bool(is_enough and max(map(sum, zip(starts, lengths))) <= file_bytes)
 
 
 class TiffFile(ImageFile):
