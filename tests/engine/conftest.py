@@ -12,7 +12,7 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def model():
     pair = scene((64, 128, 128), seed=50)
-    settings = {"steps": 600, "patch": 24, "device": "cpu", "voxel_size_angstrom": 14.0}
+    settings = {"steps": 400, "patch": 24, "device": "cpu", "voxel_size_angstrom": 14.0}
     return emrestore.train_arrays(pair.even, pair.odd, **settings)
 
 

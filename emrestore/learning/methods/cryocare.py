@@ -15,12 +15,14 @@ from emrestore.contract.options.training import TrainingOptions
 from emrestore.contract.volumes import Shape
 from emrestore.learning.model import Model, ModelInfo, new_network, on_device
 from emrestore.learning.networks.base import Network
+from emrestore.learning.networks.subvoxel import SubvoxelNet
 from emrestore.learning.optimisers import halved_on_plateaus, keras_adam, muon_and_adam, trapezoid
 from emrestore.learning.pairs import HalfPair, tilt_axis
 from emrestore.learning.patches import Patches, PatchPool, wedge_keeping_flip
 from emrestore.learning.training import Budget, Point, is_due_evenly
 
 _TRAINING_STREAM, _POOL_STREAM, _VALIDATION_STREAM = range(3)
+_GRID_BATCHES, _GRID_VOXELS = 5, 2**18
 
 
 @dataclass(frozen=True)
@@ -237,6 +239,13 @@ class Recorrupted(EvenOdd):
 
     def model(self, curve: Sequence[Point], voxel_size_angstrom: float | None) -> Model:
         """Give the trained model."""
+        if isinstance(self.network, SubvoxelNet):
+            rng, count = self._rng(_VALIDATION_STREAM, 1), -(-_GRID_VOXELS // self._patch_voxels)
+            patches = (
+                self._patches.draw(count, rng).to(self._device) for _ in range(_GRID_BATCHES)
+            )
+            halves = slice(0, 2 if self._same_views else 1)
+            self.network.measure_grid(p[:, halves].mean(1, keepdim=True) for p in patches)
         return self._model(curve, voxel_size_angstrom, on_mean=self._same_views)
 
 

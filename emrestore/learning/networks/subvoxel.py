@@ -1,5 +1,7 @@
 """Our small denoising network."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor, nn
 
@@ -37,10 +39,29 @@ class SubvoxelNet(Network):
         self.up = nn.ConvTranspose3d(coarse_channels, channels, 2, stride=2)
         self.mix = Block(channels, 2, 1)
         self.head = nn.Conv3d(channels, 8, 3, padding=1)
+        self.grid: Tensor
+        self.register_buffer("grid", torch.zeros(4, 4, 4))
 
     def initialise(self, generator: torch.Generator) -> None:
         """Draw the first weights."""
         draw_small_weights(self, generator)
+        self.grid.zero_()
+
+    @torch.no_grad()
+    def measure_grid(self, batches: Iterable[Tensor]) -> None:
+        """Find the offset that each voxel of a 4×4×4 cell gets, to take it off results.
+
+        Each has weights of its own, and the loss hardly notices if they disagree a little.
+        """
+        means = []
+        for volumes in batches:
+            result = self._restore(volumes, whole(tuple(volumes.shape[2:])))
+            # A gradient, too, sets the voxels of a cell apart.
+            detail = result - _enlarged(_cell_means(result))
+            inner = tuple(slice(4, n - 4) if n > 8 else slice(0, n) for n in volumes.shape[2:])
+            means.append(_by_cell(cropped(detail, inner)).mean((0, 1, 2, 4, 6)))
+        offsets = torch.stack(means).median(0).values
+        self.grid.copy_(offsets - offsets.mean())
 
     def forward(self, volumes: Tensor, keep: Box | None = None) -> Tensor:
         """Restore volumes. Outside training, the lowest frequencies are taken from the input.
@@ -54,6 +75,7 @@ class SubvoxelNet(Network):
             return self._restore(volumes, keep)
         box = grown(keep, _LOW_PASS_REACH, shape, self.stride)
         result = self._restore(volumes, box)
+        _by_cell(result).sub_(self.grid[:, None, :, None, :])
         lost = _cell_means(cropped(volumes, box)) - _cell_means(result)
         return cropped(result.add_(_smoothly_enlarged(lost)), relative(keep, box))
 
@@ -72,6 +94,13 @@ class SubvoxelNet(Network):
         return nn.functional.softshrink(cropped(volumes, keep), _LIMIT).add_(result)
 
 
+def _by_cell(volumes: Tensor) -> Tensor:
+    """View each of the last three axes as cells, and the four voxels of a cell."""
+    for axis in (4, 3, 2):
+        volumes = volumes.unflatten(axis, (-1, 4))
+    return volumes
+
+
 def _cell_means(volumes: Tensor) -> Tensor:
     """Average 4×4×4 cells. Summing whole planes first is several times faster than pooling."""
     for axis in (2, 3, 4):
@@ -82,6 +111,9 @@ def _cell_means(volumes: Tensor) -> Tensor:
 def _smoothly_enlarged(cells: Tensor) -> Tensor:
     """Blur cells and enlarge them to voxels. With their own width, that is a sigma of 4 voxels."""
     padded = nn.functional.pad(cells, (1,) * 6, mode="replicate")
-    blurred = nn.functional.avg_pool3d(padded, 3, stride=1)
-    enlarged: Tensor = nn.functional.interpolate(blurred, scale_factor=4, mode="trilinear")
+    return _enlarged(nn.functional.avg_pool3d(padded, 3, stride=1))
+
+
+def _enlarged(cells: Tensor) -> Tensor:
+    enlarged: Tensor = nn.functional.interpolate(cells, scale_factor=4, mode="trilinear")
     return enlarged
