@@ -10,8 +10,6 @@ from emrestore.contract.options.simulation import DemoOptions, SimulateOptions
 
 def run(options: DemoOptions, outcome: Outcome) -> None:
     """Simulate a pair, denoise it, and score the result against the truth."""
-    from emrestore.quality.snr import true_snr_db
-
     folder, overwrite = options.destination, options.overwrite
     simulate.run(SimulateOptions(output=folder, overwrite=overwrite), outcome)
     if outcome.problems:
@@ -27,6 +25,8 @@ def run(options: DemoOptions, outcome: Outcome) -> None:
     denoise.run(denoising, outcome)
     if outcome.problems:
         return
+    from emrestore.quality.snr import true_snr_db
+
     scene, result = outcome.items
     volumes = (MrcVolume(folder / f"scene_{role}.mrc") for role in ("denoised", "truth"))
     before, after = scene.figures["true_snr_db"], true_snr_db(*map(read_array, volumes))

@@ -5,7 +5,7 @@ import sys
 from importlib.metadata import version
 
 from emrestore import __version__
-from emrestore.commands.inputs import load_model
+from emrestore.commands.inputs import check_model_file, load_model
 from emrestore.commands.progress import tell
 from emrestore.contract.errors import UserError
 from emrestore.contract.jobs import Outcome, Record
@@ -17,6 +17,8 @@ _LIBRARIES = ("torch", "numpy", "scipy", "mrcfile", "safetensors", "matplotlib",
 
 def run(options: DoctorOptions, outcome: Outcome) -> None:
     """Report versions and devices, test the chosen device, and describe a model if given one."""
+    if options.model:
+        check_model_file(options.model)
     tell(f"emrestore {__version__}, on Python {platform.python_version()} ({sys.executable})")
     try:
         tell(", ".join(f"{name} {version(name)}" for name in _LIBRARIES))

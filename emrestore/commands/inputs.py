@@ -15,6 +15,7 @@ from emrestore.contract.options.training import CheckOptions
 from emrestore.contract.pairing import PairPaths
 from emrestore.contract.tilt_series import earlier_split
 from emrestore.contract.volumes import Shape, Volume
+from emrestore.io.model_header import opened
 
 if TYPE_CHECKING:
     from emrestore.learning.model import Model
@@ -78,8 +79,17 @@ def open_halves(paths: PairPaths, options: CheckOptions) -> Halves:
     return halves
 
 
+def check_model_file(path: Path) -> None:
+    """Refuse, without loading torch, a file that is absent or has no model's header."""
+    if path.name.lower().endswith(ARCHIVE_ENDINGS) and path.is_file():
+        return
+    with opened(path, "numpy"):
+        pass
+
+
 def model_digest(path: Path) -> str:
     """Identify a model by its content, so that a copy of it counts as the same model."""
+    check_model_file(path)
     digest = hashlib.sha256()
     try:
         with path.open("rb") as file:

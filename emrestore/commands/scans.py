@@ -13,11 +13,10 @@ from emrestore.commands.progress import Meter, log
 from emrestore.contract.errors import UserError
 from emrestore.contract.options.base import DeviceOptions, Options, PredictionOptions
 from emrestore.contract.options.images import ImageOptions
-from emrestore.contract.options.sem import MAX_SIGMA_PX, BlurOptions
+from emrestore.contract.options.sem import LEAST_SIDE, MAX_SIGMA_PX, BlurOptions
 from emrestore.contract.psf_file import read_noise, read_psf
 from emrestore.contract.volumes import Box, Shape, Volume, box_shape, describe, whole
 from emrestore.sem.blur import Blur
-from emrestore.sem.noise import LEAST_SIDE, NoiseModel, NoNoiseError
 
 # Up to this many pixels a slice is read once, which spares decoding a compressed file many times.
 _HELD_PIXELS = 2**25
@@ -99,6 +98,7 @@ class Scan:
     def pieces(self) -> Iterator[tuple[Box, NDArray[Any]]]:
         """Yield `(z, y, x)` boxes with the result in each, slice after slice."""
         from emrestore.learning.devices import choose_device, describe_device
+        from emrestore.sem.noise import NoiseModel, NoNoiseError
         from emrestore.sem.nonlocal_means import NonLocalMeans
         from emrestore.sem.restoration import Restorer, copied
 

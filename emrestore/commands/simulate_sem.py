@@ -19,7 +19,6 @@ from emrestore.contract.options.simulation import SimulateOptions
 from emrestore.contract.volumes import Box, whole
 from emrestore.io.images import Image, write_tiff
 from emrestore.sem.blur import Blur, blurred
-from emrestore.simulation.sem import add_noise, cross_target, scan_target
 
 _MAX_PIXELS = 2**25
 _DRIFT_PX = 3
@@ -54,10 +53,14 @@ def _blur(options: SimulateOptions) -> Blur:
 
 
 def _noisy(view: Any, options: SimulateOptions, rng: np.random.Generator) -> Any:
+    from emrestore.simulation.sem import add_noise
+
     return add_noise(view, options.noise_sigma, options.noise_alpha, options.noise_correlation, rng)
 
 
 def _crosses(options: SimulateOptions, item: Item) -> dict[str, Any]:
+    from emrestore.simulation.sem import cross_target, scan_target
+
     rng = np.random.default_rng(options.seed)
     target = cross_target(options.size, options.angles_deg, options.texture, rng)
     drifts = [[0.0, 0.0], *rng.uniform(-_DRIFT_PX, _DRIFT_PX, (options.scans - 1, 2)).tolist()]

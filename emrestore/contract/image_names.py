@@ -71,8 +71,8 @@ def find_images(
             inside = [file for match in matches if match.is_dir() for file in match.iterdir()]
             files = _with_ending(inside, ending)
         if not files:
-            others = "PNG" if ending is IMAGE_ENDING else "EER"
-            cause = f"holds no MRC, TIFF or {others} file"
+            others = {MRC_ENDING: "", IMAGE_ENDING: ", TIFF or PNG"}.get(ending, ", TIFF or EER")
+            cause = f"holds no MRC{others} file"
             problems.add(
                 f"{flag} {given} {cause if matches else 'does not exist and matches no file'}."
             )
@@ -109,14 +109,6 @@ def unique_names(paths: Sequence[Path]) -> list[str]:
 
 def _repeats(names: Sequence[str]) -> list[str]:
     return [name for name, count in Counter(name.casefold() for name in names).items() if count > 1]
-
-
-def pair_images(
-    firsts: Sequence[Path], seconds: Sequence[Path], flags: tuple[str, str]
-) -> list[tuple[Path, Path]]:
-    """Give each of `firsts` its partner, by name and never by position."""
-    partners = match_names(unique_names(firsts), unique_names(seconds), flags)
-    return [(first, seconds[index]) for first, index in zip(firsts, partners)]
 
 
 def match_names(firsts: Sequence[str], seconds: Sequence[str], flags: tuple[str, str]) -> list[int]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import glob
 import os
 import re
 from collections import Counter, defaultdict
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import Pattern, Sequence
 
 from emrestore.contract.errors import Problems, UserError
-from emrestore.contract.image_names import IMAGE_ENDING, MRC_ENDING
+from emrestore.contract.image_names import IMAGE_ENDING, MRC_ENDING, find_images
 
 _EVEN, _ODD = r"even|evn|half[-_]?1", r"odd|half[-_]?2"
 _HALF = re.compile(f"(?P<even>{_EVEN})|(?P<odd>{_ODD})", re.IGNORECASE)
@@ -37,22 +36,7 @@ def find_volumes(
     inputs: Sequence[Path], flag: str, problems: Problems, ending: Pattern[str] = MRC_ENDING
 ) -> list[Path]:
     """Expand files, folders and patterns into a sorted list of files."""
-    found: set[Path] = set()
-    kinds = "MRC" if ending is MRC_ENDING else "image"
-    for given in inputs:
-        matches = [given] if given.exists() else [Path(match) for match in glob.glob(str(given))]
-        files = [match for match in matches if match.is_file()]
-        if given.is_dir() or not files:
-            inside = [file for match in matches if match.is_dir() for file in match.iterdir()]
-            files = [f for f in inside if ending.search(f.name) and f.name[0] != "."]
-        elif not given.exists():
-            # A pattern such as TS_*even* also finds notes and logs.
-            files = [file for file in files if ending.search(file.name)] or files
-        if not files:
-            cause = f"holds no {kinds} file" if matches else "does not exist and matches no file"
-            problems.add(f"{flag} {given} {cause}.")
-        found.update(Path(os.path.abspath(file)) for file in files)
-    return sorted(found)
+    return sorted(find_images(inputs, flag, problems, ending))
 
 
 def pair_halves(

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import scipy  # Its parts load on first use, after the inputs are checked.
 from numpy.typing import NDArray
-from scipy import fft
-from skimage.metrics import structural_similarity
 
 from emrestore.contract.errors import UserError
 from emrestore.contract.volumes import Box, Shape, Volume, grown
@@ -47,6 +46,8 @@ def score(
     if match_intensity:
         scale = float(covariance[0, 1] / covariance[0, 0]) if covariance[0, 0] else 0.0
         offset = float(means[1] - scale * means[0])
+    from skimage.metrics import structural_similarity
+
     # SSIM's window must fit along every axis that it spans.
     dimensions = 3 if is_volume and pair.shape[0] >= SSIM_WINDOW else 2
     squares = similarity = windows = 0.0
@@ -113,7 +114,7 @@ def _fourier_correlation(pair: Comparison, dimensions: int) -> tuple[NDArray[Any
     boxes = list(_blocks(pair.shape, _SPECTRUM_BLOCKS[dimensions]))
     shape = tuple(side.stop - side.start for side in boxes[0])
     count = min(_MOST_SHELLS, sorted(shape)[-2] // 2)
-    axes = [*map(fft.fftfreq, shape[:-1]), fft.rfftfreq(shape[-1])]
+    axes = [*map(scipy.fft.fftfreq, shape[:-1]), scipy.fft.rfftfreq(shape[-1])]
     radius = np.sqrt(sum(np.square(axis, dtype=np.float32) for axis in np.ix_(*axes)))
     shells = np.rint(radius * (2 * count)).astype(np.intp).ravel()
     # Without a taper, the jump at the border would correlate at every frequency.
@@ -127,7 +128,7 @@ def _fourier_correlation(pair: Comparison, dimensions: int) -> tuple[NDArray[Any
             values = values - values.mean()
             for taper in tapers:
                 values *= taper
-            spectra.append(fft.rfftn(values).ravel())
+            spectra.append(scipy.fft.rfftn(values).ravel())
         first, second = spectra
         for row, (a, b) in zip(sums, ((first, second), (first, first), (second, second))):
             row += np.bincount(shells, a.real * b.real + a.imag * b.imag, count + 1)[1 : count + 1]

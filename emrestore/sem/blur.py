@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import fft
+import scipy  # Its parts load on first use, after the inputs are checked.
 
 from emrestore.contract.volumes import Shape
 from emrestore.sem.registration import Image, frequencies
@@ -49,7 +49,7 @@ class Blur:
         kernel = np.exp(-(along**2 + across**2) / 2)
         wrapped = np.zeros(shape, np.float32)
         np.add.at(wrapped, (y % shape[0], x % shape[1]), kernel / kernel.sum())
-        return np.ascontiguousarray(fft.rfft2(wrapped).real)
+        return np.ascontiguousarray(scipy.fft.rfft2(wrapped).real)
 
 
 def airy_transfer(frequency: Image, stretch: float) -> Image:
@@ -64,9 +64,9 @@ def blurred(
 ) -> Iterator[Image]:
     """Yield a clean image under the blur, after each `(y, x)` drift. Its borders are mirrored."""
     margin = math.ceil(8 * blur.major + np.abs(drifts).max()) + 8
-    shape = tuple(fft.next_fast_len(size + 2 * margin, real=True) for size in clean.shape)
+    shape = tuple(scipy.fft.next_fast_len(size + 2 * margin, real=True) for size in clean.shape)
     padding = [(margin, length - size - margin) for size, length in zip(clean.shape, shape)]
-    spectrum = fft.rfft2(np.pad(clean.astype(np.float32), padding, "symmetric"))
+    spectrum = scipy.fft.rfft2(np.pad(clean.astype(np.float32), padding, "symmetric"))
     ky, kx = (k.astype(np.float32) for k in frequencies(shape))
     if airy:
         cosine, sine = (f(math.radians(blur.angle_deg)) for f in (math.cos, math.sin))
@@ -79,4 +79,4 @@ def blurred(
         spectrum *= blur.transfer(shape)
     for dy, dx in drifts:
         moved = spectrum * np.exp(-1j * ky * float(dy)) * np.exp(-1j * kx * float(dx))
-        yield fft.irfft2(moved, shape)[margin:, margin:][: clean.shape[0], : clean.shape[1]]
+        yield scipy.fft.irfft2(moved, shape)[margin:, margin:][: clean.shape[0], : clean.shape[1]]

@@ -17,12 +17,12 @@ from numpy.lib.stride_tricks import sliding_window_view
 from scipy import fft, special
 
 from emrestore.contract.errors import UserError
+from emrestore.contract.options.sem import LEAST_SIDE
 from emrestore.sem.registration import Image, Shift, overlap, shifted
 
 LAGS = 5
 MAX_IMAGES = 16
-_SIDE = 12
-LEAST_SIDE = 2 * _SIDE
+_SIDE = LEAST_SIDE // 2
 _COSINES = fft.dct(np.eye(_SIDE, dtype=np.float32), axis=0, norm="ortho")
 # The first frequency taken for noise. A difference of two scans has next to no specimen in it.
 _BAND, _DIFFERENCE_BAND = 9, 5

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import scipy  # Its parts load on first use, after the inputs are checked.
 from numpy.typing import NDArray
-from scipy import fft
 
 from emrestore.contract.volumes import Box, Shape
 
@@ -60,12 +60,14 @@ def shifted(image: Image, shift: Sequence[float]) -> NDArray[np.float32]:
         if distance:
             lines, margin = moved.swapaxes(axis, 1), math.ceil(abs(distance)) + 32
             size = lines.shape[1]
-            length = fft.next_fast_len(size + 2 * margin, real=True)
-            spectrum = fft.rfft(
+            length = scipy.fft.next_fast_len(size + 2 * margin, real=True)
+            spectrum = scipy.fft.rfft(
                 np.pad(lines, [(0, 0), (margin, length - size - margin)], "reflect")
             )
-            spectrum *= np.exp(-2j * np.pi * distance * fft.rfftfreq(length)).astype(np.complex64)
-            moved = fft.irfft(spectrum, length)[:, margin : margin + size].swapaxes(axis, 1)
+            spectrum *= np.exp(-2j * np.pi * distance * scipy.fft.rfftfreq(length)).astype(
+                np.complex64
+            )
+            moved = scipy.fft.irfft(spectrum, length)[:, margin : margin + size].swapaxes(axis, 1)
     return np.ascontiguousarray(moved)
 
 
@@ -98,13 +100,15 @@ def _spectrum(image: Image) -> NDArray[np.complex64]:
     ramps = [np.minimum(np.arange(n) + 0.5, np.arange(n)[::-1] + 0.5) / n for n in image.shape]
     rows, columns = (np.sin(np.pi / 2 * np.minimum(1, 8 * ramp)) ** 2 for ramp in ramps)
     values *= rows[:, None] * columns
-    spectrum: NDArray[np.complex64] = fft.rfft2(values)
+    spectrum: NDArray[np.complex64] = scipy.fft.rfft2(values)
     return spectrum
 
 
 def frequencies(shape: Shape) -> tuple[Image, Image]:
     """Give the radians a pixel of an rfft's rows, as a column, and of its columns."""
-    return 2 * np.pi * fft.fftfreq(shape[0])[:, None], 2 * np.pi * fft.rfftfreq(shape[1])
+    return 2 * np.pi * scipy.fft.fftfreq(shape[0])[:, None], 2 * np.pi * scipy.fft.rfftfreq(
+        shape[1]
+    )
 
 
 def _whole_pixels(fixed: Image, moving: Image) -> tuple[float, tuple[int, int]]:
@@ -114,7 +118,7 @@ def _whole_pixels(fixed: Image, moving: Image) -> tuple[float, tuple[int, int]]:
     ky, kx = frequencies(fixed.shape)
     squared, peaks = (ky**2 + kx**2).astype(np.float32), []
     for sigma in (1, 2.5, 6):
-        surface = fft.irfft2(phases * np.exp(-0.5 * sigma**2 * squared), fixed.shape)
+        surface = scipy.fft.irfft2(phases * np.exp(-0.5 * sigma**2 * squared), fixed.shape)
         place = np.unravel_index(surface.argmax(), surface.shape)
         dy, dx = (int((at + n // 2) % n - n // 2) for at, n in zip(place, surface.shape))
         peaks.append((float((surface.max() - surface.mean()) / (surface.std() or 1)), (dy, dx)))

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import scipy  # Its parts load on first use, after the inputs are checked.
 from numpy.typing import NDArray
-from scipy import fft
 
 
 def drift_path(frames: int, length_pixels: float, rng: np.random.Generator) -> NDArray[np.float64]:
@@ -28,11 +28,16 @@ def record_frames(
     The specimen goes on beyond the field, so nothing wraps around.
     """
     margin = int(np.abs(drift).max()) + 8
-    padding = [(margin, fft.next_fast_len(n + 2 * margin) - n - margin) for n in electrons.shape]
+    padding = [
+        (margin, scipy.fft.next_fast_len(n + 2 * margin) - n - margin) for n in electrons.shape
+    ]
     canvas = np.pad(electrons.astype(np.float32), padding, "reflect")
-    spectrum, field = fft.rfft2(canvas), tuple(slice(margin, margin + n) for n in electrons.shape)
-    y, x = fft.fftfreq(canvas.shape[0])[:, None], fft.rfftfreq(canvas.shape[1])
+    spectrum, field = (
+        scipy.fft.rfft2(canvas),
+        tuple(slice(margin, margin + n) for n in electrons.shape),
+    )
+    y, x = scipy.fft.fftfreq(canvas.shape[0])[:, None], scipy.fft.rfftfreq(canvas.shape[1])
     for shift in drift:
         along = [np.exp(-2j * np.pi * f * s).astype(np.complex64) for f, s in zip((y, x), shift)]
-        moved = fft.irfft2(spectrum * along[0] * along[1], canvas.shape)[field]
+        moved = scipy.fft.irfft2(spectrum * along[0] * along[1], canvas.shape)[field]
         yield rng.poisson(moved.clip(0) * sensitivity).clip(0, 2**16 - 1).astype(np.uint16)

@@ -4,8 +4,10 @@ import sys
 from pathlib import Path
 
 import pytest
+from workloads import WORKLOADS
 
 ROOT = Path(__file__).parents[2]
+ARCHIVE = ROOT / "tests/data/cryocare/tiny_depth2.tar.gz"
 NUMERICAL = {"learning", "tomography", "sem", "quality", "simulation"}
 LAYERS = [{"contract"}, NUMERICAL, {"io", "bindings"}, {"commands"}, {"cli"}, {"__main__"}]
 RANK = {name: rank for rank, names in enumerate(LAYERS) for name in names}
@@ -77,7 +79,7 @@ def test_nothing_reads_a_pickle():
     [
         ["denoise", "--help"],
         ["denoise", "--even", "a.mrc", "--odd", "b.mrc", "--output", "out"],
-        ["denoise", "--even", "a.mrc", "--odd", "b.mrc", "--output", "out", "--model", "a.mrc"],
+        ["denoise", "--even", "a.mrc", "--odd", "b.mrc", "--output", "out", "--model", ARCHIVE],
     ],
 )
 def test_help_and_header_errors_come_before_torch_loads(words, tmp_path):
@@ -87,3 +89,22 @@ def test_help_and_header_errors_come_before_torch_loads(words, tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert "usage" in done.stdout or "a.mrc is truncated" in done.stderr
     assert " torch" not in done.stderr
+
+
+def test_no_command_loads_a_large_library_before_it_has_seen_its_inputs(tmp_path):
+    """The inputs are absent, and the output is a file."""
+    (tmp_path / "out").touch()
+    script = (
+        "import sys; from emrestore.cli import main\n"
+        "for line in sys.argv[1:]:\n"
+        "    assert main(line.split()) == 1, line\n"
+        "    large = {'torch', 'scipy.fft', 'scipy.ndimage', 'matplotlib'} & set(sys.modules)\n"
+        "    assert not large, (line, large)"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", script, *WORKLOADS.values()],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr

@@ -41,28 +41,23 @@ def project(shared_project, monkeypatch):
     return shared_project
 
 
-def _launched(project, kind, **values):
-    os.chdir(project.path)
-    return sandbox.launch(project, sandbox.new(project, kind, **values))
-
-
 @pytest.fixture(scope="session")
 def imported(shared_project, halves):
     files = {"even_files": str(halves), "odd_files": str(halves), "tilt_axis_deg": 85.3}
-    return _launched(shared_project, protocols.ProtEmrestoreImportHalves, **files)
+    return sandbox.launch_new(shared_project, protocols.ProtEmrestoreImportHalves, **files)
 
 
 @pytest.fixture(scope="session")
 def trained(shared_project, imported):
     settings = {"tomograms": (imported, "tomograms"), "steps": 60, "patch": 24}
-    return _launched(shared_project, protocols.ProtEmrestoreCryocareTrain, **settings)
+    return sandbox.launch_new(shared_project, protocols.ProtEmrestoreCryocareTrain, **settings)
 
 
 @pytest.fixture(scope="session")
 def denoised(shared_project, imported, trained):
     inputs = {"tomograms": (imported, "tomograms"), "model": (trained, "model")}
     kind = protocols.ProtEmrestoreCryocarePredict
-    return _launched(shared_project, kind, numberOfThreads=3, **inputs)
+    return sandbox.launch_new(shared_project, kind, numberOfThreads=3, **inputs)
 
 
 @pytest.fixture(scope="session")
@@ -76,7 +71,9 @@ def projects(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def etomo(shared_project, projects):
-    return _launched(shared_project, protocols.ProtEmrestoreImportEtomo, projects=str(projects))
+    return sandbox.launch_new(
+        shared_project, protocols.ProtEmrestoreImportEtomo, projects=str(projects)
+    )
 
 
 @pytest.fixture

@@ -66,6 +66,11 @@ def launch(project, protocol, finishes=True):
     return protocol
 
 
+def launch_new(project, kind, finishes=True, **values):
+    os.chdir(project.path)
+    return launch(project, new(project, kind, **values), finishes)
+
+
 def logs(protocol):
     return "".join(
         path.read_text() for path in sorted(Path(protocol._getLogsPath()).glob("*.std*"))

@@ -1,10 +1,9 @@
-import os
-
 import mrcfile
 import numpy as np
 import pytest
 import sandbox
 import tifffile
+from sandbox import launch_new
 
 from emrestore.bindings.mrc.volume import MrcVolume
 from emrestore_plugin import protocols
@@ -22,11 +21,6 @@ def save(path, values, size_nm):
     tifffile.imwrite(path, values, imagej=True, **tags)
 
 
-def launch(project, kind, **values):
-    os.chdir(project.path)
-    return sandbox.launch(project, sandbox.new(project, kind, **values))
-
-
 @pytest.fixture(scope="module")
 def sem(shared_project, tmp_path_factory):
     """Two scans at 4 nm, a stack, and their references, which claim 5 nm and so get a set."""
@@ -36,13 +30,13 @@ def sem(shared_project, tmp_path_factory):
         save(folder / f"{name} slow.tif", CLEAN[index], 5)
     save(folder / "block.tif", CLEAN, 4)
     kind = protocols.ProtEmrestoreImportSem
-    return launch(shared_project, kind, filesPath=str(folder), data_bar_rows=8)
+    return launch_new(shared_project, kind, filesPath=str(folder), data_bar_rows=8)
 
 
 @pytest.fixture(scope="module")
 def scored(shared_project, sem):
     sets = {"images": (sem, "micrographs"), "reference": (sem, "micrographs_2")}
-    return launch(shared_project, protocols.ProtEmrestoreScore, **sets)
+    return launch_new(shared_project, protocols.ProtEmrestoreScore, **sets)
 
 
 def viewer_of(kind, project, protocol):

@@ -1,10 +1,9 @@
-import os
-
 import mrcfile
 import numpy as np
 import pytest
 import sandbox
 from pwem.protocols import ProtImportMovies
+from sandbox import launch_new
 from tomo.protocols import ProtImportTsMovies
 
 from emrestore_plugin import protocols
@@ -12,11 +11,6 @@ from emrestore_plugin import protocols
 pytestmark = pytest.mark.long
 ANGLES = (0, 3, -3, 6)
 GAIN = np.random.default_rng(0).normal(1, 0.1, (48, 64)).astype(np.float32)
-
-
-def launch(project, kind, **values):
-    os.chdir(project.path)
-    return sandbox.launch(project, sandbox.new(project, kind, **values))
 
 
 @pytest.fixture(scope="module")
@@ -40,13 +34,13 @@ def folder(tmp_path_factory):
 
 def test_movies_give_three_sets_and_continue_mends_a_failure(project, folder):
     files = {"filesPath": str(folder), "filesPattern": "TS_[01].mrcs"}
-    movies = launch(
+    movies = launch_new(
         project, ProtImportMovies, samplingRate=2, gainFile=str(folder / "gain.mrc"), **files
     )
     content = (folder / "TS_1.mrcs").read_bytes()
     (folder / "TS_1.mrcs").write_bytes(content[:2000])
     try:
-        run = launch(
+        run = launch_new(
             project, protocols.ProtEmrestoreMovieHalves, movies=(movies, "outputMovies"), bin=2
         )
     finally:
@@ -68,7 +62,7 @@ def test_movies_give_three_sets_and_continue_mends_a_failure(project, folder):
 
 def test_tilt_series_get_their_halves_without_the_excluded_views(project, folder):
     files = {"filesPath": str(folder), "filesPattern": "*.mdoc"}
-    movies = launch(project, ProtImportTsMovies, gainFile=str(folder / "gain.mrc"), **files)
+    movies = launch_new(project, ProtImportTsMovies, gainFile=str(folder / "gain.mrc"), **files)
     series = movies.outputTiltSeriesM.getFirstItem()
     series.enableAppend()
     view = series.getItem("_tiltAngle", 3).clone()
@@ -77,7 +71,7 @@ def test_tilt_series_get_their_halves_without_the_excluded_views(project, folder
     series.write()
     movies.outputTiltSeriesM.close()
     kind = protocols.ProtEmrestoreTiltMovieHalves
-    run = launch(project, kind, movies=(movies, "outputTiltSeriesM"))
+    run = launch_new(project, kind, movies=(movies, "outputTiltSeriesM"))
     assert run.tilt_series.hasOddEven()
     series = run.tilt_series.getFirstItem()
     views = [(v.getIndex(), v.getTiltAngle(), v.getAcquisitionOrder()) for v in series]

@@ -8,6 +8,7 @@ import sandbox
 import tifffile
 from pwem import Domain
 from pyworkflow.viewer import DESKTOP_TKINTER
+from sandbox import launch_new
 
 from emrestore_plugin import Plugin, protocols, viewers
 from emrestore_plugin.protocols.deconvolve import FROM_FILE, NO_BLUR, SIGMA
@@ -21,11 +22,6 @@ emrestore.simulate(name="b", size=(128, 128), sigma=1.5, pixel_size_nm=4, **comm
 """
 
 
-def launch(project, kind, finishes=True, **values):
-    os.chdir(project.path)
-    return sandbox.launch(project, sandbox.new(project, kind, **values), finishes)
-
-
 @pytest.fixture(scope="module")
 def scenes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("crosses")
@@ -37,12 +33,12 @@ def scenes(tmp_path_factory):
 def scans(shared_project, scenes):
     """A stack of two scans at 2 nm, and a micrograph by the same beam at 4 nm."""
     kind = protocols.ProtEmrestoreImportSem
-    return launch(shared_project, kind, filesPath=str(scenes / "*_scan.tif"))
+    return launch_new(shared_project, kind, filesPath=str(scenes / "*_scan.tif"))
 
 
 @pytest.fixture(scope="module")
 def measured(shared_project, scans):
-    return launch(shared_project, Estimate, images=(scans, "stacks"))
+    return launch_new(shared_project, Estimate, images=(scans, "stacks"))
 
 
 @pytest.mark.long
@@ -60,7 +56,7 @@ def test_the_psf_is_measured_and_shown(project, measured):
 
 @pytest.mark.long
 def test_micrographs_are_deconvolved_with_the_rescaled_psf(project, scenes, scans, measured):
-    run = launch(project, Deconvolve, images=(scans, "micrographs"), psf=(measured, "psf"))
+    run = launch_new(project, Deconvolve, images=(scans, "micrographs"), psf=(measured, "psf"))
     ((before, after),) = run.beforeAndAfter().values()
     truth = tifffile.imread(scenes / "b_truth.tif")
     assert np.std(mrcfile.read(after) - truth) < 0.7 * np.std(mrcfile.read(before) - truth)
@@ -72,7 +68,7 @@ def test_micrographs_are_deconvolved_with_the_rescaled_psf(project, scenes, scan
 
 @pytest.mark.long
 def test_a_stack_is_denoised(project, scans):
-    run = launch(project, Deconvolve, images=(scans, "stacks"), blur_from=NO_BLUR)
+    run = launch_new(project, Deconvolve, images=(scans, "stacks"), blur_from=NO_BLUR)
     stack = run.restored_images.getFirstItem()
     assert (stack.getTsId(), stack.getDim()) == ("a_scan", (256, 256, 2))
     assert np.diff(mrcfile.read(stack.getFileName()), axis=1).std() < 4

@@ -5,6 +5,7 @@ import mrcfile
 import numpy as np
 import pytest
 import sandbox
+from sandbox import launch_new
 from tomo.objects import SetOfTiltSeries
 from tomo.protocols import ProtImportTs
 
@@ -14,11 +15,6 @@ from emrestore_plugin import Plugin, protocols
 from emrestore_plugin.conversion import append, read_set
 
 pytestmark = pytest.mark.long
-
-
-def launch(project, kind, **values):
-    os.chdir(project.path)
-    return sandbox.launch(project, sandbox.new(project, kind, **values))
 
 
 def volumes(run):
@@ -81,7 +77,7 @@ def test_another_series_lends_its_alignment_and_exclusions(project, etomo, tmp_p
     assert "TS has no alignment" in problems[0]
     assert '"Thickness (px)"' in sandbox.new(project, kind, tilt_series=given).validate()[0]
     lent = offered(project, binned, 20.0)
-    run = launch(project, kind, tilt_series=given, alignment_from=lent, thickness=40)
+    run = launch_new(project, kind, tilt_series=given, alignment_from=lent, thickness=40)
     assert np.allclose(volumes(run)[1], volumes(etomo)[1], atol=0.02)
     for path in tmp_path.glob("*.mrc"):
         mrcfile.write(path, mrcfile.read(path)[::-1].copy(), overwrite=True)
@@ -90,7 +86,7 @@ def test_another_series_lends_its_alignment_and_exclusions(project, etomo, tmp_p
 
 def test_an_exported_project_has_the_series_geometry(project, etomo, projects):
     inputs = {"tilt_series": (etomo, "tilt_series"), "tomograms": (etomo, "tomograms")}
-    run = launch(project, protocols.ProtEmrestoreExportImod, **inputs)
+    run = launch_new(project, protocols.ProtEmrestoreExportImod, **inputs)
     place = run._folder() / "TS"
     ours, theirs = read_project(place / "tilt.com"), read_project(projects / "one/tilt.com")
     assert (ours.used, ours.reconstruction.thickness) == (theirs.used, 40)

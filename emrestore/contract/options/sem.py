@@ -20,6 +20,8 @@ from emrestore.contract.options.images import ImageOptions, ImageResultOptions
 
 MAX_SIGMA_PX = 32
 MAX_SCANS = 64
+#: Two of the blocks in which noise is measured.
+LEAST_SIDE = 24
 
 
 @dataclass(frozen=True)
