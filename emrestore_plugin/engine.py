@@ -20,6 +20,8 @@ def run_engine(protocol: Any, command: str, name: str, **values: Any) -> Outcome
     on_gpu = protocol.usesGpu()
     if "device" in JOBS[command].types():
         values["device"] = f"cuda:{protocol._stepsExecutor.getGpuList()[0]}" if on_gpu else "cpu"
+    if "report" in JOBS[command].types():
+        values["report"] = False  # A job is one item of a run, which has its own viewers.
     job = Path(protocol._getExtraPath("jobs", f"{name}.json"))
     job.parent.mkdir(exist_ok=True)
     job.write_text(job_text(command, JOBS[command].from_mapping(values)))

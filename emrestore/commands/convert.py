@@ -9,7 +9,7 @@ import numpy as np
 
 from emrestore import __version__
 from emrestore.bindings.mrc.writing import Layout
-from emrestore.commands.batch import Item, fingerprint, identities
+from emrestore.commands.batch import Item, fingerprint, identities, run_items
 from emrestore.commands.image_files import open_inputs
 from emrestore.contract.errors import Problems
 from emrestore.contract.image_names import EIGHT_BITS, FROM_THE_TOP, bar_label, safe_name
@@ -37,8 +37,10 @@ def run(options: ConvertOptions, outcome: Outcome) -> None:
         items.append(Item(image.name, path.with_suffix(".result.json"), {"result": path}, sources))
         items[-1].check_place(inputs, options.overwrite, problems)
     problems.raise_any()
-    for image, item in zip(images, items, strict=True):
-        outcome.items.append(item.run(partial(_convert, image, item.outputs["result"])))
+    both = zip(images, items, strict=True)
+    outcome.items += run_items(
+        (i, partial(_convert, image, i.outputs["result"])) for image, i in both
+    )
 
 
 def _convert(image: Image, path: Path) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from emrestore import __version__
-from emrestore.commands.batch import Item, identities
+from emrestore.commands.batch import Item, identities, run_items
 from emrestore.commands.image_files import open_inputs, result_item, write_result
 from emrestore.commands.progress import log
 from emrestore.commands.scans import Scan, ScanSettings
@@ -37,7 +37,7 @@ def run(options: DeconvolveOptions, outcome: Outcome) -> None:
             item.check_place(inputs, options.overwrite, problems)
             work.append((item, partial(_write, image, scan, item, options)))
     problems.raise_any()
-    outcome.items += [item.run(write) for item, write in work]
+    outcome.items += run_items(work)
 
 
 def _write(image: Image, scan: Scan, item: Item, options: DeconvolveOptions) -> dict[str, Any]:

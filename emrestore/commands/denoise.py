@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from emrestore import __version__
 from emrestore.bindings.mrc.volume import MrcVolume
 from emrestore.commands import denoise_images
-from emrestore.commands.batch import Item, fingerprint
+from emrestore.commands.batch import Item, at_end, fingerprint, run_items
 from emrestore.commands.half_tomograms import half_tomograms, is_for_images, series_inputs
 from emrestore.commands.inputs import load_model, model_digest, open_halves
 from emrestore.commands.model_items import in_folder, ready_model
@@ -39,7 +39,7 @@ def run(options: DenoiseOptions, outcome: Outcome) -> None:
     if check_one_file(output, len(pairs)):
         return denoise_pairs(pairs, [output], options, outcome)
     denoise_pairs(pairs, [output / f"{pair.name}_denoised.mrc" for pair in pairs], options, outcome)
-    star.write_records(outcome.items)
+    at_end(star.write_records)
 
 
 def denoise_pairs(
@@ -51,8 +51,8 @@ def denoise_pairs(
     items = partial(_items, pairs, results)
     model_path = ready_model(training, options, input_files(pairs), items, outcome)
     denoiser = _Denoiser(model_path, options)
-    for pair, item in zip(pairs, items(model_digest(model_path)), strict=True):
-        outcome.items.append(item.run(partial(denoiser.denoise, pair, item)))
+    both = zip(pairs, items(model_digest(model_path)), strict=True)
+    outcome.items += run_items((item, partial(denoiser.denoise, pair, item)) for pair, item in both)
 
 
 def _items(pairs: Sequence[PairPaths], results: Sequence[Path], model: str | None) -> list[Item]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from emrestore import __version__
 from emrestore.bindings.mrc.volume import MrcVolume
-from emrestore.commands.batch import Item, fingerprint
+from emrestore.commands.batch import Item, fingerprint, run_items
 from emrestore.commands.image_files import result_item, write_result
 from emrestore.commands.image_inputs import Input, open_scenes, pairing_of
 from emrestore.commands.inputs import load_model, model_digest
@@ -92,8 +92,8 @@ def denoise(options: DenoiseOptions, outcome: Outcome) -> None:
         log.info("Wrote %s, on %s.", item.outputs["result"], restoration.figures["device"])
         return restoration.figures
 
-    for one, item in zip(inputs, items(model_digest(path)), strict=True):
-        outcome.items.append(item.run(partial(restore, one, item)))
+    both = zip(inputs, items(model_digest(path)), strict=True)
+    outcome.items += run_items((item, partial(restore, one, item)) for one, item in both)
 
 
 def _sources(one: Input, model: str | None) -> dict[str, Any]:

@@ -32,10 +32,10 @@ def run(options: DoctorOptions, outcome: Outcome) -> None:
     found = [torch.device("cpu"), *map(torch.device, range(torch.cuda.device_count()))]
     tell(f"Devices: {', '.join(map(devices.describe_device, found))}")
     tell(f"CUDA build: {torch.version.cuda or 'none'}")
-    device = devices.choose_device(options.device)
-    devices.self_test(device)
-    precision = str(devices.training_dtype(device)).removeprefix("torch.")
-    tell(f"A convolution ran forward and backward on {device}, which trains in {precision}.")
+    for device in map(devices.choose_device, options.devices):
+        devices.self_test(device)
+        precision = str(devices.training_dtype(device)).removeprefix("torch.")
+        tell(f"A convolution ran forward and backward on {device}, which trains in {precision}.")
     if options.model:
         figures = describe_model(load_model(options.model))
         outputs = {"model": str(options.model.absolute())}

@@ -15,7 +15,7 @@ from emrestore.bindings.imod.writing import project_texts, safe_name
 from emrestore.bindings.mrc.header import read_header
 from emrestore.bindings.mrc.volume import MrcVolume
 from emrestore.bindings.mrc.writing import Layout
-from emrestore.commands.batch import Item, fingerprint, identities
+from emrestore.commands.batch import Item, fingerprint, identities, run_items
 from emrestore.commands.progress import log
 from emrestore.commands.reconstruct import check_plan
 from emrestore.commands.series import find_series, sort_out
@@ -39,17 +39,17 @@ def run(options: ExportOptions, outcome: Outcome) -> None:
     found = find_series(options.input, options.even, options.odd, options)
     tomograms = _tomograms([series.name for series in found], options)
     files = [*(path for series in found for path in series.files), *tomograms.values()]
-    problems, projects = Problems(), []
+    problems, projects, is_many = Problems(), [], len(found) > 1 or options.watch
     for series in found:
         with problems.gather():
             name = safe_name(series.name)
-            folder = options.destination / name if len(found) > 1 else options.destination
+            folder = options.destination / name if is_many else options.destination
             projects.append(_Project(series, folder, tomograms.get(series.name), options))
             projects[-1].item.check_place(identities(files), options.overwrite, problems)
     if len({project.item.record_path for project in projects}) < len(projects):
         problems.add("Two series have names that IMOD cannot tell apart. Export them one by one.")
     problems.raise_any()
-    outcome.items += [project.item.run(project.write) for project in projects]
+    outcome.items += run_items((project.item, project.write) for project in projects)
 
 
 def _tomograms(names: Sequence[str], options: ExportOptions) -> dict[str, Path]:

@@ -11,7 +11,7 @@ import numpy as np
 from emrestore.bindings.imod.geometry import make_plan
 from emrestore.bindings.imod.tables import read_angles
 from emrestore.bindings.mrc.header import read_header
-from emrestore.commands.batch import Item, fingerprint, identities
+from emrestore.commands.batch import Item, fingerprint, identities, run_items
 from emrestore.commands.image_files import open_inputs
 from emrestore.commands.inputs import load_model, model_digest
 from emrestore.commands.model_items import ModelItem, model_place, only_train
@@ -109,9 +109,7 @@ def reconstruct(options: FitReconstructOptions, outcome: Outcome) -> None:
 
         return make_tomogram(series, model(), options, item.outputs["full"])
 
-    outcome.items += [
-        item.run(partial(work, s, item)) for s, item in zip(found, items, strict=True)
-    ]
+    outcome.items += run_items((i, partial(work, s, i)) for s, i in zip(found, items, strict=True))
 
 
 def _check_series(
@@ -179,8 +177,8 @@ def upsample(options: FitUpsampleOptions, outcome: Outcome) -> None:
 
         return enlarge(image, model(), options, result, bool(TIFF_ENDING.search(result.name)))
 
-    for image, item in zip(images, items, strict=True):
-        outcome.items.append(item.run(partial(work, image, item.outputs["result"])))
+    both = zip(images, items, strict=True)
+    outcome.items += run_items((i, partial(work, image, i.outputs["result"])) for image, i in both)
 
 
 def _model(options: FitModelOptions, method: str) -> tuple[Path, dict[str, Any]]:

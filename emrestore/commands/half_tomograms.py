@@ -5,8 +5,9 @@ from pathlib import Path
 
 from emrestore.bindings import relion
 from emrestore.commands import denoise_images
+from emrestore.commands.batch import run_first
 from emrestore.commands.inputs import model_digest
-from emrestore.commands.reconstruct import VOLUME_ENDINGS, check_one_file, reconstruct_all
+from emrestore.commands.reconstruct import VOLUME_ENDINGS, check_one_file, reconstructions
 from emrestore.commands.series import find_series, has_its_angles, sort_out
 from emrestore.contract.errors import Problems, UserError
 from emrestore.contract.jobs import Outcome
@@ -107,13 +108,15 @@ def _reconstructed(
     is_file = output.suffix.lower() in (*VOLUME_ENDINGS, ".safetensors")
     folder = output.with_name(f"{output.stem}_halves") if is_file else output / "halves"
     places = [{h: folder / f"{s.name}_{h}_rec.mrc" for h in ("even", "odd")} for s in found]
-    records = reconstruct_all(found, places, options)
+    trains = options.model is None or getattr(options, "fine_tune", True)
+    records = run_first(reconstructions(found, places, options), for_training=trains)
     failed = [record for record in records if record.status != "done"]
     if len(failed) == len(records):
-        raise UserError("\n".join(record.message for record in failed))
+        raise UserError("\n".join(Outcome(failed).problems))
     outcome.items += failed
+    done = {record.name for record in records if record.status == "done"}
     return [
-        PairPaths(record.name, place["even"], place["odd"])
-        for record, place in zip(records, places, strict=True)
-        if record.status == "done"
+        PairPaths(series.name, place["even"], place["odd"])
+        for series, place in zip(found, places, strict=True)
+        if series.name in done
     ]

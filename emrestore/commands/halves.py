@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from emrestore import __version__
 from emrestore.bindings.mrc.writing import Layout
 from emrestore.commands import splitting
-from emrestore.commands.batch import Item, fingerprint, identities
+from emrestore.commands.batch import Item, fingerprint, identities, run_items
 from emrestore.commands.movie_corrections import Corrections, camera_key
 from emrestore.commands.movie_inputs import Source, View, find_sources, has_movies
 from emrestore.commands.progress import Meter, log
@@ -80,8 +80,8 @@ def _run_movies(inputs: list[Path], options: HalvesOptions, outcome: Outcome) ->
             summer.corrections(view)
     _check_apart(sources, items, problems)
     problems.raise_any()
-    for source, item in zip(sources, items, strict=True):
-        outcome.items.append(item.run(partial(summer.write, source, item.outputs)))
+    both = zip(sources, items, strict=True)
+    outcome.items += run_items((item, partial(summer.write, s, item.outputs)) for s, item in both)
 
 
 def _item(source: Source, options: HalvesOptions, count: int) -> Item:

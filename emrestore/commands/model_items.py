@@ -1,15 +1,19 @@
 """A model as an item of the batch runner, and the order of checking, training and applying."""
 
 import dataclasses
+import json
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from emrestore.commands.batch import Item, identities
+from emrestore.commands.context import Stop, current
 from emrestore.commands.inputs import load_model, model_digest
 from emrestore.commands.progress import log
+from emrestore.commands.stamps import files_in
 from emrestore.contract.errors import Problems, UserError
-from emrestore.contract.jobs import Outcome, Record
+from emrestore.contract.jobs import Outcome, Record, to_json
 from emrestore.contract.options.denoising import DenoiseOptions, TrainOptions
 from emrestore.contract.options.fit import FitTrainOptions
 from emrestore.contract.options.training import MaskingOptions, TrainingOptions
@@ -52,42 +56,67 @@ class ModelItem:
         record = self.model_path.with_suffix(".training.json")
         outputs = {"model": self.model_path, "progress": self._log_path}
         self.item = Item(self.model_path.stem, record, outputs, sources)
+        self._checkpoint = self.model_path.with_suffix(".checkpoint")
+        if current().keeps_model:
+            self.item = _as_first_trained(self.item)
 
     def check(self, files: Sequence[Path], problems: Problems) -> None:
         """Check the output place, given the `files` that the run reads besides a model."""
         self.item.check_place(_read(files, self._start), self._options.overwrite, problems)
 
     def run(self) -> Record:
-        """Train and write the model, unless it is up to date."""
-        record = self.item.run(self._train)
+        """Train and write the model, unless it is up to date or another process is doing so."""
+        context = current()
+        if context.options.stage == "halves":
+            raise Stop
+        context.begin([self.item], "model", "all")
+        if context.rendezvous:
+            from emrestore.commands.teamwork import train_together
+
+            record = train_together(self.item, self._train, self._options.devices[0])
+        else:
+            record = self.item.run(partial(self._train, writes=True))
         if record.status != "done":
             raise UserError(record.message)
+        # Only now, so that a run killed before the record was written need not train again.
+        if context.rank == 0 and not record.skipped:
+            self._checkpoint.unlink(missing_ok=True)
         return record
 
     def _fit(self, start: "Model | None", files: "SessionFiles") -> tuple["Model", dict[str, Any]]:
         raise NotImplementedError
 
-    def _train(self) -> dict[str, Any]:
+    def _train(self, writes: bool) -> dict[str, Any]:
         from emrestore.commands.session import SessionFiles
         from emrestore.io.models import write_model
 
         start = load_model(self._start) if self._start else None
-        checkpoint = self.model_path.with_suffix(".checkpoint")
-        model, figures = self._fit(
-            start, SessionFiles(self._log_path, checkpoint, self.item.sources)
-        )
-        write_model(self.model_path, model)
-        checkpoint.unlink(missing_ok=True)
-        log.info("Wrote %s", self.model_path)
+        files = SessionFiles(self._log_path, self._checkpoint, self.item.sources, writes)
+        model, figures = self._fit(start, files)
+        if writes:
+            write_model(self.model_path, model)
+            log.info("Wrote %s", self.model_path)
         return figures
 
 
+def _as_first_trained(item: Item) -> Item:
+    """Let a model stand that differs from `item` only in the files that it was trained on."""
+    record = item.earlier_record()
+    settings = {key: value for key, value in item.sources.items() if not files_in(value)}
+    if record and json.loads(to_json(settings)).items() <= record.sources.items():
+        earlier = dataclasses.replace(item, sources=record.sources)
+        return earlier if earlier.finished() else item
+    return item
+
+
 def only_train(training: ModelItem, files: Sequence[Path], outcome: Outcome) -> None:
-    """Check, and then train."""
+    """Check, and then train. Only the first rank goes on from here."""
     problems = Problems()
     training.check(files, problems)
     problems.raise_any()
     outcome.model = training.run()
+    if current().rank:
+        raise Stop
 
 
 def ready_model(
@@ -116,9 +145,13 @@ def ready_model(
             "Masks and training options are not used with --model. Add --fine-tune to train."
         )
     digest = None if trains and not training.item.finished() else model_digest(path)
-    inputs = _read(files, options.model)
+    inputs, places = _read(files, options.model), Problems()
     for item in items(digest):
-        item.check_place(inputs, options.overwrite, problems)
+        item.check_place(inputs, options.overwrite, places)
+    if places.messages and digest is None and training.item.finished():
+        # Another shard has trained the model meanwhile, and begun to apply it.
+        return ready_model(training, options, files, items, outcome)
+    problems.messages += [one for one in places.messages if one not in problems.messages]
     if problems.messages and trains and path.exists() and digest is None:
         problems.add(f"To keep that model and its results, add --model {path}")
     problems.raise_any()

@@ -1,9 +1,11 @@
 """Telling the user what is going on."""
 
+import contextlib
 import logging
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from types import TracebackType
 
 from tqdm import tqdm
@@ -11,14 +13,32 @@ from tqdm import tqdm
 
 class _Printer(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(self.format(record), file=sys.stderr, flush=True)  # noqa: T201
+        # One write, so that workers' lines do not mix. A log on a full disk must not end the run.
+        with contextlib.suppress(OSError):
+            print(f"{self.format(record)}\n", end="", file=sys.stderr, flush=True)  # noqa: T201
 
 
 log = logging.getLogger("emrestore")
-log.addHandler(_Printer())
+log.addHandler(_printer := _Printer())
 log.propagate = False
 if log.level == logging.NOTSET:
     log.setLevel(logging.INFO)
+
+
+@contextlib.contextmanager
+def hushed(up_to: int = logging.WARNING) -> Iterator[None]:
+    """Print no log lines of this level or less, until the block ends or `speak_up` is called."""
+    earlier = _printer.level
+    _printer.setLevel(up_to + 1)
+    try:
+        yield
+    finally:
+        _printer.setLevel(earlier)
+
+
+def speak_up() -> None:
+    """Print log lines again."""
+    _printer.setLevel(logging.NOTSET)
 
 
 def tell(answer: str) -> None:
@@ -33,6 +53,8 @@ class Meter:
     """
 
     first_line_seconds = 3.0
+    #: Off for workers that share a terminal.
+    draws_bars = True
 
     def __init__(self, title: str) -> None:
         self._title, self._ended = title, threading.Event()
@@ -46,6 +68,10 @@ class Meter:
         if seconds_left is None:
             seconds_left = (self._updated - self._began) * (1 - fraction) / fraction
         self._text = ", ".join(filter(None, [detail, f"{tqdm.format_interval(seconds_left)} left"]))
+
+    def describe(self, fraction: float, text: str) -> None:
+        """Note the share that is done of work whose pace says nothing of the time left."""
+        self._fraction, self._text, self._updated = fraction, text, time.monotonic()
 
     def __enter__(self) -> "Meter":
         self._thread.start()
@@ -62,7 +88,7 @@ class Meter:
         return self._text + f" (no progress for {idle:.0f} s)" * (idle > patience_seconds)
 
     def _show(self) -> None:
-        if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
+        if self.draws_bars and sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
             layout = "{desc} {percentage:3.0f}%|{bar}|{postfix}"
             with tqdm(desc=self._title, total=1, bar_format=layout, leave=False) as bar:
                 while not self._ended.wait(0.5):

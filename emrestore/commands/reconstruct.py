@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from emrestore.bindings.imod.geometry import make_plan
-from emrestore.commands.batch import Item, fingerprint, identities
+from emrestore.commands.batch import Item, Work, at_end, fingerprint, identities, run_items
 from emrestore.commands.series import find_series
 from emrestore.commands.star_results import StarResults
 from emrestore.contract.errors import Problems, UserError
-from emrestore.contract.jobs import Outcome, Record
+from emrestore.contract.jobs import Outcome
 from emrestore.contract.options.base import DeviceOptions, Options, OutputOptions
 from emrestore.contract.options.tomography import ReconstructOptions, TomogramOptions
 from emrestore.contract.tilt_series import TiltSeries
@@ -36,14 +36,14 @@ def run(options: ReconstructOptions, outcome: Outcome) -> None:
             }
         )
     star = StarResults([] if is_file else [series.source for series in found], options)
-    outcome.items += reconstruct_all(found, places, options)
-    star.write_records(outcome.items)
+    outcome.items += run_items(reconstructions(found, places, options))
+    at_end(star.write_records)
 
 
-def reconstruct_all(
+def reconstructions(
     found: Sequence[TiltSeries], places: Sequence[Mapping[str, Path]], options: Options
-) -> list[Record]:
-    """Check every series and its outputs, and then make those that are not up to date."""
+) -> list[tuple[Item, Work]]:
+    """Check every series and its outputs, and give the work of making them."""
     settings, problems, items = options.only(TomogramOptions), Problems(), []
     inputs = identities(path for series in found for path in series.files)
     for series, outputs in zip(found, places, strict=True):
@@ -56,7 +56,7 @@ def reconstruct_all(
     problems.raise_any()
     device = options.only(DeviceOptions).device
     return [
-        item.run(partial(_make, series, settings, device, item))
+        (item, partial(_make, series, settings, device, item))
         for series, item in zip(found, items, strict=True)
     ]
 

@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from emrestore.commands.batch import Item, fingerprint, identities
+from emrestore.commands.batch import Item, fingerprint, identities, run_items
 from emrestore.commands.image_files import open_inputs
 from emrestore.commands.progress import log, tell
 from emrestore.contract.errors import Problems, UserError
 from emrestore.contract.image_names import match_names
 from emrestore.contract.jobs import Outcome, Record
+from emrestore.contract.options.batch import BatchOptions
 from emrestore.contract.options.scoring import ScoreOptions
 from emrestore.contract.score_plots import length_text, score_text
 from emrestore.contract.volumes import Shape, describe
@@ -38,14 +39,9 @@ def run(options: ScoreOptions, outcome: Outcome) -> None:
         if options.output:
             item.check_place(inputs, options.overwrite, problems)
     problems.raise_any()
-    for pair, item in zip(pairs, items, strict=True):
-        if options.output:
-            record = item.run(partial(_score, *pair, options, item.outputs["plot"]))
-        else:
-            try:
-                record = Record(item.name, "done", figures=_score(*pair, options, None))
-            except UserError as error:
-                record = Record(item.name, "failed", str(error))
+    both = list(zip(pairs, items, strict=True))
+    jobs = [(item, partial(_score, *pair, options, item.outputs["plot"])) for pair, item in both]
+    for record in run_items(jobs) if options.output else (_unsaved(*p, options) for p in pairs):
         outcome.items.append(record)
         if record.status == "done":
             tell(f"{record.name}: {score_text(record.figures)}")
@@ -53,6 +49,13 @@ def run(options: ScoreOptions, outcome: Outcome) -> None:
     if len(scores) > 1 and all(one["psnr_db"] is not None for one in scores):
         psnr, ssim = (statistics.fmean(one[key] for one in scores) for key in ("psnr_db", "ssim"))
         tell(f"Mean of {len(scores)}: PSNR {psnr:.2f} dB, SSIM {ssim:.4f}")
+
+
+def _unsaved(image: Image, reference: Image, options: ScoreOptions) -> Record:
+    try:
+        return Record(image.name, "done", figures=_score(image, reference, options, None))
+    except UserError as error:
+        return Record(image.name, "failed", str(error))
 
 
 def _paired(images: list[Image], references: list[Image]) -> list[tuple[Image, Image]]:
@@ -66,8 +69,8 @@ def _paired(images: list[Image], references: list[Image]) -> list[tuple[Image, I
 def _item(image: Image, reference: Image, options: ScoreOptions, output: Path) -> Item:
     plot = output / f"{image.name}.score.png"
     files = {"input": fingerprint(image.paths), "reference": fingerprint(reference.paths)}
-    sources = dataclasses.asdict(options) | files
-    del sources["output"], sources["overwrite"]
+    unused = {"output", "overwrite", *BatchOptions.types()}
+    sources = {k: v for k, v in dataclasses.asdict(options).items() if k not in unused} | files
     return Item(image.name, plot.with_suffix(".json"), {"plot": plot}, sources)
 
 

@@ -2,11 +2,9 @@
 
 import contextlib
 import json
-import signal
 import statistics
-import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,11 +12,13 @@ from typing import Any
 import torch
 
 from emrestore import __version__
+from emrestore.commands.context import current
 from emrestore.commands.inputs import Halves
 from emrestore.commands.progress import Meter, log
 from emrestore.commands.restoring import check_is_for_halves, snr_figures
+from emrestore.commands.signals import held_signals
 from emrestore.contract.checks import check_voxel_sizes
-from emrestore.contract.errors import Problems
+from emrestore.contract.errors import RANK_LOST, Problems, UserError
 from emrestore.contract.jobs import to_json
 from emrestore.contract.options.base import DeviceOptions, Options
 from emrestore.contract.options.training import CheckOptions, TrainingOptions
@@ -30,10 +30,11 @@ from emrestore.learning.methods.cryocare import choose_method
 from emrestore.learning.model import Model
 from emrestore.learning.pairs import HalfPair
 from emrestore.learning.prediction import Predictor
-from emrestore.learning.training import Budget, Method, Point, Trainer
+from emrestore.learning.training import Budget, Diverged, Method, Point, Trainer
 
 _FIRST_CHECKPOINT_SECONDS, _CHECKPOINT_SECONDS = 2.0, 10.0
 _TOMOGRAMS_FOR_SNR = 4
+_ANOTHER_TRY = "Another --seed or a larger --batch may help."
 
 
 @dataclass(frozen=True)
@@ -43,17 +44,23 @@ class SessionFiles:
     log: Path
     checkpoint: Path
     sources: dict[str, Any]
+    #: False for the ranks after the first, which only read the checkpoint.
+    writes: bool = True
 
     def resume(self, trainer: Trainer) -> None:
         """Take up the checkpoint if it is this run's, and cut the log back to it."""
         if self.checkpoint.exists():
-            tensors, header = read_tensors(self.checkpoint)
+            tensors, header = dict[str, torch.Tensor](), dict[str, Any]()
+            with contextlib.suppress(UserError):
+                tensors, header = read_tensors(self.checkpoint)
             if header.get("run") == self._identity(trainer):
                 trainer.resume(tensors, header)
                 log.info("Resuming from step %d.", trainer.step)
             else:
-                log.info("%s is from other inputs or options. Starting afresh.", self.checkpoint)
-        write_bytes(self.log, "".join(map(_log_line, trainer.curve)).encode())
+                cause = "from other inputs or options" if header else "damaged"
+                log.info("%s is %s. Starting afresh.", self.checkpoint, cause)
+        if self.writes:
+            write_bytes(self.log, "".join(map(_log_line, trainer.curve)).encode())
 
     def save(self, trainer: Trainer) -> None:
         """Write a checkpoint."""
@@ -62,8 +69,11 @@ class SessionFiles:
 
     def append(self, point: Point) -> None:
         """Add a point of the loss curve to the log."""
-        with self.log.open("a") as file:
-            file.write(_log_line(point))
+        try:
+            with self.log.open("a") as file:
+                file.write(_log_line(point))
+        except OSError as error:
+            raise UserError(f"{self.log} cannot be written: {error.strerror}.") from error
 
     def _identity(self, trainer: Trainer) -> str:
         return to_json([self.sources, trainer.device.type, __version__])
@@ -116,56 +126,58 @@ def _survey_all(inputs: Sequence[Halves], checks: CheckOptions) -> list[HalfPair
 def run_training(
     method: Method, budget: Budget, device: torch.device, files: SessionFiles | None
 ) -> Trainer:
-    """Train to the end of the budget, with a meter, a log and checkpoints."""
-    trainer = Trainer(method, budget, device)
+    """Train to the end of the budget, with a meter, a log and checkpoints.
+
+    Whatever ends it early, short of SIGKILL, leaves a checkpoint of the last whole step.
+    """
+    team = current().team
+    trainer = Trainer(method, budget, device, team)
     if files:
         files.resume(trainer)
+    files = files if files and files.writes else None
+    title = f"Training on {team.size} ranks" if team else f"Training on {device}"
+    with Meter(title) as meter, held_signals() as signalled:
+        try:
+            _take_steps(trainer, meter, files, signalled)
+        except Diverged as error:
+            if not files:
+                raise UserError(RANK_LOST if team else f"{error} {_ANOTHER_TRY}") from error
+            trainer.step_back()
+            files.save(trainer)
+            raise UserError(
+                f"{error} The weights of step {trainer.step} are kept, and the same command goes "
+                f"on from them at half the learning rate. {_ANOTHER_TRY}"
+            ) from error
+    return trainer
+
+
+def _take_steps(
+    trainer: Trainer, meter: Meter, files: SessionFiles | None, signalled: list[int]
+) -> None:
     checkpoint_due = time.monotonic() + _FIRST_CHECKPOINT_SECONDS
-    with Meter(f"Training on {trainer.device}") as meter, _held_signals() as signalled:
+    try:
         for progress in trainer.run():
             meter.update(progress.fraction, f"step {progress.step}", progress.seconds_left)
             if files and progress.point:
                 files.append(progress.point)
-            if files and (signalled or time.monotonic() > checkpoint_due):
+            if files and (signalled or progress.fraction == 1 or time.monotonic() > checkpoint_due):
                 files.save(trainer)
                 checkpoint_due = time.monotonic() + _CHECKPOINT_SECONDS
             if signalled:
                 raise KeyboardInterrupt
-    return trainer
-
-
-@contextlib.contextmanager
-def _held_signals() -> Iterator[list[int]]:
-    """Hold back a first SIGINT or SIGTERM until the block ends, so that it can checkpoint."""
-    signalled: list[int] = []
-    numbers = (signal.SIGINT, signal.SIGTERM)
-    is_main = threading.current_thread() is threading.main_thread()
-    handlers = {
-        n: signal.getsignal(n) for n in numbers if is_main and signal.getsignal(n) != signal.SIG_IGN
-    }
-
-    def restore() -> None:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-
-    def hold(number: int, _frame: object) -> None:
-        signalled.append(number)
-        restore()
-
-    for number in handlers:
-        signal.signal(number, hold)
-    try:
-        yield signalled
-    finally:
-        restore()
-        if signalled:
-            signal.raise_signal(signalled[0])
+    except (UserError, OSError) as error:
+        if files and trainer.step and not isinstance(error, Diverged):
+            with contextlib.suppress(UserError):
+                files.save(trainer)
+        raise
 
 
 def training_figures(model: Model, trainer: Trainer) -> dict[str, Any]:
     """Give what the record of any training holds."""
     return describe_model(model) | {
         "device": describe_device(trainer.device),
+        "ranks": current().ranks if current().team else 1,
+        "rate_factor": trainer.rate_factor,
         "steps": trainer.step,
         "train_seconds": round(trainer.seconds, 2),
     }

@@ -10,7 +10,7 @@ from emrestore import __version__
 from emrestore.bindings.imod.tables import table_text
 from emrestore.bindings.mrc.header import read_header
 from emrestore.bindings.mrc.writing import Layout
-from emrestore.commands.batch import Item, fingerprint, identities
+from emrestore.commands.batch import Item, fingerprint, identities, run_items
 from emrestore.commands.progress import log
 from emrestore.commands.series import find_series
 from emrestore.contract.errors import Problems, UserError
@@ -51,8 +51,8 @@ def run(inputs: Sequence[Path], options: HalvesOptions, outcome: Outcome) -> Non
         items.append(Item(series.name, record, outputs, sources))
         items[-1].check_place(protected, options.overwrite, problems)
     problems.raise_any()
-    for series, item in zip(found, items, strict=True):
-        outcome.items.append(item.run(partial(_split, series, options, item.outputs)))
+    both = zip(found, items, strict=True)
+    outcome.items += run_items((i, partial(_split, s, options, i.outputs)) for s, i in both)
 
 
 def _split(series: TiltSeries, options: HalvesOptions, outputs: dict[str, Path]) -> dict[str, Any]:

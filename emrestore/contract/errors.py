@@ -6,6 +6,9 @@ import contextlib
 import tempfile
 from typing import Iterator
 
+#: How a rank words the loss of another, which is seldom the first cause.
+RANK_LOST = "Another rank has ended, or cannot be reached."
+
 
 class UserError(Exception):
     """A problem with the inputs, the options or the machine. Its message says what to do."""

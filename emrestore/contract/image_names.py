@@ -23,7 +23,7 @@ FROM_THE_TOP = "Rows run from the top, as in the imported image"
 #: The label of an MRC file that holds an 8-bit image in 16 bits.
 EIGHT_BITS = "The imported image had 8 bits"
 _BAR_LABEL = re.compile(r"Data bar: the last (\d+) rows")
-_OUR_FIGURES = (".report.png", ".score.png")
+OUR_FIGURES = (".report.png", ".score.png")
 
 
 def bar_label(rows: int) -> str:
@@ -85,7 +85,7 @@ def _with_ending(paths: Sequence[Path], ending: Pattern[str]) -> list[Path]:
         path
         for path in paths
         if ending.search(path.name)
-        and not (path.name.startswith(".") or path.name.endswith(_OUR_FIGURES) or path.is_dir())
+        and not (path.name.startswith(".") or path.name.endswith(OUR_FIGURES) or path.is_dir())
     ]
 
 

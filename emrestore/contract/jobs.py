@@ -51,7 +51,7 @@ class Outcome:
     def problems(self) -> list[str]:
         """The error and the failed items' messages. Empty when everything went well."""
         failed = [item.message for item in self.items if item.status != "done"]
-        return [self.error, *failed] if self.error else failed
+        return list(dict.fromkeys([self.error, *failed] if self.error else failed))
 
 
 def to_json(value: Any) -> str:

@@ -66,6 +66,17 @@ def pair_halves(
     return pairs
 
 
+def pairs_so_far(even: Sequence[Path], odd: Sequence[Path], problems: Problems) -> list[PairPaths]:
+    """Pair the halves, or else the images, in folders that are filling. Lone ones are problems."""
+    for ending in (MRC_ENDING, IMAGE_ENDING):
+        found = (find_volumes(given, "", Problems(), ending) for given in (even, odd))
+        evens, odds = ([path for path in paths if ending.search(path.name)] for paths in found)
+        if evens or odds:
+            with problems.gather():
+                return _match(*_sort_out_shared(evens, odds, []), problems)
+    return []
+
+
 def _only_pair(even: Path, odd: Path) -> PairPaths:
     """Pair two files that the user named, unless their names speak of two tomograms."""
     problems = Problems()

@@ -8,31 +8,42 @@ import torch
 from emrestore.contract.errors import UserError
 
 _CPU_TILE_BYTES = 10**9
+_WAY_OUT = "Use --device cpu to run without a GPU."
 
 
-def choose_device(name: str) -> torch.device:
-    """Turn `auto`, `cpu`, `cuda` or `cuda:N` into a device that has been seen to work."""
+def find_device(name: str) -> torch.device:
+    """Turn `auto`, `cpu`, `cuda` or `cuda:N` into a device that exists, without touching it."""
+    if "," in name:
+        raise UserError(
+            f"--device {name} is several, and this takes one. Batches of files take more."
+        )
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cpu":
         return torch.device("cpu")
     device = torch.device("cuda", int(name.partition(":")[2] or 0))
-    way_out = "Use --device cpu to run without a GPU."
     if not torch.cuda.is_available():
         cause = "sees no GPU" if torch.version.cuda else "was built without CUDA"
         raise UserError(
-            f"--device {name} cannot be used: torch {torch.__version__} {cause}. {way_out}"
+            f"--device {name} cannot be used: torch {torch.__version__} {cause}. {_WAY_OUT}"
         )
     if device.index >= torch.cuda.device_count():
         count = torch.cuda.device_count()
         raise UserError(f"--device {name} cannot be used: torch sees {count} GPUs, from cuda:0.")
+    return device
+
+
+def choose_device(name: str) -> torch.device:
+    """Find a device, make it the current one, and see that it works."""
+    if (device := find_device(name)).type == "cpu":
+        return device
     try:
         torch.cuda.set_device(device)
         self_test(device)
     except RuntimeError as error:
         raise UserError(
             f"{device} cannot run torch {torch.__version__}: {str(error).splitlines()[0]}. "
-            f"Install a torch build for this card and its driver. {way_out}"
+            f"Install a torch build for this card and its driver. {_WAY_OUT}"
         ) from error
     return device
 

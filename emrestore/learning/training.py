@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from emrestore.contract.errors import UserError
 from emrestore.learning import devices
+from emrestore.learning.team import SharedGradients, Team
 
 
 class Point(NamedTuple):
@@ -88,11 +89,22 @@ class Progress:
         return self.seconds * (1 - self.fraction) / max(self.fraction, 1e-9)
 
 
-class Trainer:
-    """Runs a method's steps, and leaves its network with the weights that validated best."""
+class Diverged(UserError):
+    """The loss is no longer finite. `Trainer.step_back` gives a state to go on from."""
 
-    def __init__(self, method: Method, budget: Budget, device: torch.device) -> None:
-        self.method, self.budget, self.device = method, budget, device
+
+class Trainer:
+    """Runs a method's steps, and leaves its network with the weights that validated best.
+
+    The ranks of a `team` share each batch, so they train the model that one device would.
+    """
+
+    def __init__(
+        self, method: Method, budget: Budget, device: torch.device, team: Team | None = None
+    ) -> None:
+        self.method, self.budget, self.device, self._team = method, budget, device, team
+        #: What the method's learning rates are scaled by. Each divergence halves it.
+        self.rate_factor = 1.0
         self.step, self.seconds = 0, 0.0
         self.curve: list[Point] = []
         self._optimisers = method.optimisers()
@@ -102,8 +114,8 @@ class Trainer:
         self._samples_per_pass = max(
             1, int(devices.working_bytes(device) / method.bytes_per_sample)
         )
-        self._best: dict[str, Tensor] = {}
-        self._loss_sum = torch.zeros((), device=device)
+        self._best, self._best_step = self._weights(), 0
+        self._loss_sum, self._draws = torch.zeros((), device=device), 0
 
     @property
     def fraction(self) -> float:
@@ -113,24 +125,45 @@ class Trainer:
     def run(self) -> Iterator[Progress]:
         """Train to the end of the budget, yielding after each step."""
         began = time.monotonic() - self.seconds
+        if self._team and self._team.largest(self.step) + self._team.largest(-self.step):
+            raise UserError("The ranks see different checkpoints. Give an --output that all share.")
+        shared = SharedGradients(self.method.network) if self._team else None
+        # A run may have been cut short between a step and its validation.
+        if self.step > (self.curve[-1].step if self.curve else 0):
+            yield self._end_step()
         while self.fraction < 1:
-            self._take_step()
-            self.step += 1
-            self.seconds = time.monotonic() - began
-            due = self.method.validation_is_due(self.step, self.fraction, self.curve)
-            point = self._validate() if due or self.fraction == 1 else None
-            yield Progress(self.step, self.fraction, self.seconds, point)
+            loss, seconds = self._find_gradients(), time.monotonic() - began
+            if self._team and shared:
+                # On one clock, all ranks set the same rate and stop at the same step.
+                seconds, loss = self._team.largest(seconds), shared.average(loss)
+            self._update_weights()
+            self._loss_sum += loss
+            self.step, self.seconds = self.step + 1, seconds
+            yield self._end_step()
         self.method.network.load_state_dict(self._best)
 
-    def _take_step(self) -> None:
-        scale = self.method.rate(self.fraction, self.curve)
-        for group, base_rate in self._groups:
-            group["lr"] = base_rate * scale
-        batch = self.method.draw(self.step)
+    def _end_step(self) -> Progress:
+        due = self.method.validation_is_due(self.step, self.fraction, self.curve)
+        point = self._validate() if due or self.fraction == 1 else None
+        return Progress(self.step, self.fraction, self.seconds, point)
+
+    def _own_samples(self) -> tuple[Tensor, float]:
+        """Give this rank's part of the batch, and the size of the average rank's."""
+        if not self._team:
+            batch = self.method.draw(self.step)
+            return batch, len(batch)
+        # A batch that would leave a rank without a sample is joined by the next ones.
+        self._draws = self._draws or math.ceil(self._team.size / len(self.method.draw(self.step)))
+        batch = torch.cat(
+            [self.method.draw(self.step * self._draws + n) for n in range(self._draws)]
+        )
+        return batch.tensor_split(self._team.size)[self._team.rank], len(batch) / self._team.size
+
+    def _find_gradients(self) -> Tensor:
+        batch, count = self._own_samples()
         while True:
             try:
-                self._loss_sum += self._accumulate_gradients(batch)
-                break
+                return self._accumulate_gradients(batch, count)
             except (RuntimeError, MemoryError) as error:
                 if not devices.is_out_of_memory(error):
                     raise
@@ -138,16 +171,21 @@ class Trainer:
                 if not self._samples_per_pass:
                     message = "There is not enough memory to train on one patch. Lower --patch."
                     raise UserError(message) from error
+
+    def _update_weights(self) -> None:
+        scale = self.rate_factor * self.method.rate(self.fraction, self.curve)
+        for group, base_rate in self._groups:
+            group["lr"] = base_rate * scale
         for optimiser in self._optimisers:
             self._scaler.step(optimiser)
         self._scaler.update()
 
-    def _accumulate_gradients(self, batch: Tensor) -> Tensor:
+    def _accumulate_gradients(self, batch: Tensor, count: float) -> Tensor:
         self.method.network.zero_grad()
         total = torch.zeros_like(self._loss_sum)
         for samples in batch.split(self._samples_per_pass):
             with devices.precision(self.device, self._dtype):
-                loss = self.method.loss(samples, self.fraction) * (len(samples) / len(batch))
+                loss = self.method.loss(samples, self.fraction) * (len(samples) / count)
             torch.autograd.backward(self._scaler.scale(loss))
             total += loss.detach()
         return total
@@ -161,19 +199,31 @@ class Trainer:
             with devices.precision(self.device, self._dtype):
                 parts = held_out.split(min(8, self._samples_per_pass))
                 loss = sum(float(self.method.loss(p, None)) * len(p) for p in parts) / len(held_out)
+            loss = self._team.of_first(loss) if self._team else loss
+            self._check_finite(loss)
         if loss is None or all(loss < (p.validation_loss or math.inf) for p in self.curve):
-            self._best = {k: v.clone() for k, v in self.method.network.state_dict().items()}
+            self._best, self._best_step = self._weights(), self.step
         self.curve.append(Point(self.step, float(self._loss_sum) / steps, loss))
         self._loss_sum.zero_()
         return self.curve[-1]
 
-    def _check_finite(self) -> None:
+    def _weights(self) -> dict[str, Tensor]:
+        return {name: value.clone() for name, value in self.method.network.state_dict().items()}
+
+    def _check_finite(self, loss: float = 0) -> None:
         tensors = [self._loss_sum, *self.method.network.parameters()]
-        if not all(tensor.isfinite().all() for tensor in tensors):
-            raise UserError(
-                f"Training diverged by step {self.step}: the loss is no longer finite. "
-                "Try another --seed, or a larger --batch."
-            )
+        if not (math.isfinite(loss) and all(tensor.isfinite().all() for tensor in tensors)):
+            raise Diverged(f"Training diverged by step {self.step}: the loss is no longer finite.")
+
+    def step_back(self) -> None:
+        """Return to the weights that validated best, to go on from there at half the rate."""
+        self.method.network.load_state_dict(self._best)
+        self.seconds *= self._best_step / max(1, self.step)
+        self.step, self.rate_factor = self._best_step, self.rate_factor / 2
+        self.curve = [point for point in self.curve if point.step <= self.step]
+        self._loss_sum.zero_()
+        for optimiser in self._optimisers:
+            optimiser.state.clear()
 
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """Give all that `resume` needs, as named tensors and as plain values."""
@@ -184,6 +234,7 @@ class Trainer:
             for parameter, entries in optimiser.state_dict()["state"].items():
                 tensors |= {f"{index}/{parameter}/{k}": v for k, v in entries.items()}
         values = {"step": self.step, "seconds": self.seconds, "curve": self.curve}
+        values |= {"best_step": self._best_step, "rate_factor": self.rate_factor}
         return tensors, values | {"scaler": self._scaler.state_dict()}
 
     def resume(self, tensors: dict[str, Tensor], values: dict[str, Any]) -> None:
@@ -208,4 +259,5 @@ class Trainer:
         if values["scaler"]:
             self._scaler.load_state_dict(values["scaler"])
         self.step, self.seconds = values["step"], values["seconds"]
+        self._best_step, self.rate_factor = values["best_step"], values["rate_factor"]
         self.curve = [Point(*point) for point in values["curve"]]

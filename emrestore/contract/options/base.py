@@ -117,14 +117,26 @@ class DeviceOptions(Options):
 
     device: str = option(
         "auto",
-        "cpu, cuda, cuda:N, or auto for the first GPU if there is one. "
-        "A GPU that cannot be used is an error.",
+        "cpu, cuda, cuda:N, or auto for the first GPU if there is one. A GPU that cannot be used "
+        "is an error. cuda:0,1,2,3 or cpu,cpu trains on all, and gives each its own items.",
     )
+
+    @property
+    def devices(self) -> list[str]:
+        """Each device by its full name."""
+        names = self.device.split(",")
+        return [f"cuda:{int(name)}" if name.isdigit() else name for name in names]
 
     def _check_together(self, problems: Problems) -> None:
         super()._check_together(problems)
-        if not re.fullmatch(r"auto|cpu|cuda(:\d{1,2})?", self.device):
-            problems.add(f"--device must be auto, cpu, cuda or cuda:N, not {self.device!r}.")
+        gpus = r"cuda:[0-9]{1,2}(,(cuda:)?[0-9]{1,2})*"
+        if not re.fullmatch(rf"auto|cpu(,cpu){{0,63}}|cuda|{gpus}", self.device):
+            problems.add(
+                "--device must be auto, cpu, cuda, cuda:N or a list such as cuda:0,1, not "
+                f"{self.device!r}."
+            )
+        elif self.device.startswith("cuda") and len(set(self.devices)) < len(self.devices):
+            problems.add(f"--device {self.device} names a GPU twice.")
 
 
 @dataclass(frozen=True)

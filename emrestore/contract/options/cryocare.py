@@ -8,6 +8,7 @@ from typing import Literal, Optional
 
 from emrestore.contract.errors import Problems
 from emrestore.contract.options.base import DeviceOptions, Options, OutputOptions, option
+from emrestore.contract.options.batch import ClusterOptions
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class CryocareExtractOptions(Options):
 
 
 @dataclass(frozen=True)
-class CryocarePredictOptions(DeviceOptions, CryocareExtractOptions):
+class CryocarePredictOptions(ClusterOptions, DeviceOptions, CryocareExtractOptions):
     """Denoise as cryoCARE's predict_config.json asks."""
 
 

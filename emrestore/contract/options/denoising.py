@@ -16,6 +16,7 @@ from emrestore.contract.options.base import (
     flag,
     option,
 )
+from emrestore.contract.options.batch import BatchOptions, ClusterOptions
 from emrestore.contract.options.tomography import TomogramOptions
 from emrestore.contract.options.training import CheckOptions, ImageMethodOptions, TrainingOptions
 
@@ -35,6 +36,7 @@ class PairOptions(Options):
 
 @dataclass(frozen=True)
 class TrainOptions(
+    ClusterOptions,
     TomogramOptions,
     CheckOptions,
     DeviceOptions,
@@ -61,7 +63,7 @@ class TrainOptions(
 
 
 @dataclass(frozen=True)
-class DenoiseOptions(PredictionOptions, TrainOptions):
+class DenoiseOptions(BatchOptions, PredictionOptions, TrainOptions):
     """Denoise half tomograms, tilt series or images. It trains on them, unless given a model."""
 
     model: Optional[Path] = option(

@@ -8,6 +8,7 @@ from typing import Literal, Optional, Tuple
 
 from emrestore.contract.errors import Problems
 from emrestore.contract.options.base import DeviceOptions, Options, OutputOptions, option
+from emrestore.contract.options.batch import BatchOptions, ClusterOptions
 from emrestore.contract.options.images import ImageOptions
 from emrestore.contract.options.tomography import GeometryOptions, SeriesOptions
 from emrestore.contract.options.training import TrainingOptions
@@ -73,7 +74,9 @@ class ReferenceOptions(Options):
 
 
 @dataclass(frozen=True)
-class FitTrainOptions(DeviceOptions, ImageOptions, FitSettings, OutputOptions, ReferenceOptions):
+class FitTrainOptions(
+    ClusterOptions, DeviceOptions, ImageOptions, FitSettings, OutputOptions, ReferenceOptions
+):
     """Train a Fourier Image Transformer, to reconstruct or to add fine detail."""
 
     def _check_together(self, problems: Problems) -> None:
@@ -101,7 +104,7 @@ class FitModelOptions(Options):
 
 @dataclass(frozen=True)
 class FitReconstructOptions(
-    DeviceOptions, GeometryOptions, FitModelOptions, OutputOptions, SeriesOptions
+    BatchOptions, DeviceOptions, GeometryOptions, FitModelOptions, OutputOptions, SeriesOptions
 ):
     """Reconstruct tomograms with a Fourier Image Transformer."""
 
@@ -127,7 +130,7 @@ class UpsamplingOptions(Options):
 
 @dataclass(frozen=True)
 class FitUpsampleOptions(
-    DeviceOptions, ImageOptions, UpsamplingOptions, FitModelOptions, OutputOptions
+    BatchOptions, DeviceOptions, ImageOptions, UpsamplingOptions, FitModelOptions, OutputOptions
 ):
     """Enlarge images, with fine detail that a Fourier Image Transformer infers."""
 

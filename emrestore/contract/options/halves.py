@@ -14,6 +14,7 @@ from emrestore.contract.options.base import (
     OutputOptions,
     option,
 )
+from emrestore.contract.options.batch import BatchOptions
 from emrestore.contract.options.tomography import SplitOptions
 
 _CODE = "IMOD's code: 4 is a left-right flip, and each 1 more a quarter turn counter-clockwise."
@@ -104,7 +105,13 @@ class DoseOptions(Options):
 
 @dataclass(frozen=True)
 class HalvesOptions(
-    DeviceOptions, SplitOptions, DoseOptions, MovieOptions, OutputOptions, InputOptions
+    BatchOptions,
+    DeviceOptions,
+    SplitOptions,
+    DoseOptions,
+    MovieOptions,
+    OutputOptions,
+    InputOptions,
 ):
     """Make even and odd halves from movies, from mdoc files of movies, or from tilt series."""
 

@@ -8,6 +8,7 @@ from typing import Optional, Tuple
 
 from emrestore.contract.errors import Problems
 from emrestore.contract.options.base import InputOptions, Options, option
+from emrestore.contract.options.batch import BatchOptions
 from emrestore.contract.options.images import ImageOptions
 
 
@@ -44,7 +45,7 @@ class ReferenceOptions(Options):
 
 
 @dataclass(frozen=True)
-class ScoreOptions(ImageOptions, MeasureOptions, ReferenceOptions, InputOptions):
+class ScoreOptions(BatchOptions, ImageOptions, MeasureOptions, ReferenceOptions, InputOptions):
     """Compare images or volumes with a reference: PSNR, SSIM, and FRC or FSC."""
 
     def _check_together(self, problems: Problems) -> None:

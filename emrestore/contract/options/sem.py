@@ -16,6 +16,7 @@ from emrestore.contract.options.base import (
     flag,
     option,
 )
+from emrestore.contract.options.batch import BatchOptions
 from emrestore.contract.options.images import ImageOptions, ImageResultOptions
 
 MAX_SIGMA_PX = 32
@@ -103,7 +104,13 @@ class BlurOptions(RestorationOptions):
 
 @dataclass(frozen=True)
 class DeconvolveOptions(
-    PredictionOptions, DeviceOptions, ImageResultOptions, BlurOptions, OutputOptions, InputOptions
+    BatchOptions,
+    PredictionOptions,
+    DeviceOptions,
+    ImageResultOptions,
+    BlurOptions,
+    OutputOptions,
+    InputOptions,
 ):
     """Remove the blur and the noise of SEM images and stacks."""
 

@@ -8,6 +8,7 @@ from typing import Literal, Optional, Tuple
 
 from emrestore.contract.errors import Problems
 from emrestore.contract.options.base import DeviceOptions, Options, OutputOptions, option
+from emrestore.contract.options.batch import BatchOptions
 
 Split = Literal["auto", "pixels", "tilts", "none"]
 _SPLIT_HELP = (
@@ -100,14 +101,16 @@ class SeriesOptions(Options):
 
 
 @dataclass(frozen=True)
-class ReconstructOptions(DeviceOptions, TomogramOptions, OutputOptions, SeriesOptions):
+class ReconstructOptions(
+    BatchOptions, DeviceOptions, TomogramOptions, OutputOptions, SeriesOptions
+):
     """Reconstruct tomograms and their halves from tilt series or eTomo projects."""
 
     split: Split = option("none", _SPLIT_HELP, label="Halves from")
 
 
 @dataclass(frozen=True)
-class ExportOptions(GeometryOptions, OutputOptions, SeriesOptions):
+class ExportOptions(BatchOptions, GeometryOptions, OutputOptions, SeriesOptions):
     """Write tilt series and their tomograms as IMOD projects, or as a RELION tomograms.star."""
 
     format: Literal["imod", "relion"] = option(
