@@ -95,7 +95,7 @@ def _earlier_report(path: Path) -> str:
     with contextlib.suppress(OSError), path.open(encoding="utf-8", errors="replace") as file:
         if file.read(len(_START)) == _START:
             return file.read(2 * _MOST_PICTURE_BYTES)
-    raise UserError(f"{path} is not a report of emrestore's, so no report was written over it.")
+    raise UserError(f"{path} exists, and is not emrestore's. Move it, or add --no-report.")
 
 
 def _state(record: Record) -> str:
@@ -127,7 +127,8 @@ def _description(record: Record, folder: Path) -> Iterator[str]:
         for path in list(record.outputs.values())[:_MOST_LINKS]
     ]
     more = len(record.outputs) - len(links)
-    yield f'<p class="small">{", ".join(links)}{f" and {more} more" * (more > 0)}</p>'
+    if links:
+        yield f'<p class="small">{", ".join(links)}{f" and {more} more" * (more > 0)}</p>'
 
 
 def _quality(figures: Mapping[str, Any]) -> Iterator[str]:

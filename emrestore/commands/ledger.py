@@ -10,7 +10,6 @@ from pathlib import Path
 
 from emrestore.commands.batch import Item
 from emrestore.commands.locks import locked
-from emrestore.commands.progress import log
 from emrestore.contract.errors import UserError
 from emrestore.contract.image_names import IMAGE_ENDING
 from emrestore.contract.jobs import Outcome, Record, read_record, to_json
@@ -90,10 +89,10 @@ class Ledger:
             path = self.folder / f"{self.stem}_report.html"
             try:
                 write_report(path, self.command, records, outcome)
-            except UserError as error:
-                # The results stand without it, and a fault of the disk has been reported for them.
-                if not outcome.problems:
-                    log.warning("%s", error)
+            except UserError:
+                # A fault of the disk is reported once, and a finished folder may be read-only.
+                if not (outcome.problems or all(record.skipped for record in records)):
+                    raise
 
 
 def _digest(text: str) -> str:

@@ -144,9 +144,9 @@ def run_training(
                 raise UserError(RANK_LOST if team else f"{error} {_ANOTHER_TRY}") from error
             trainer.step_back()
             files.save(trainer)
+            kept = f"goes on from step {trainer.step}" if trainer.step else "starts again"
             raise UserError(
-                f"{error} The weights of step {trainer.step} are kept, and the same command goes "
-                f"on from them at half the learning rate. {_ANOTHER_TRY}"
+                f"{error} The same command {kept}, at half the learning rate. {_ANOTHER_TRY}"
             ) from error
     return trainer
 

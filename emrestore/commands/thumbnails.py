@@ -2,6 +2,7 @@
 
 import base64
 import io
+import os
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,10 @@ def pictures_of(record: Record) -> dict[str, str]:
     images = [path for path in paths.values() if IMAGE_ENDING.search(path.name)]
     if not images:
         return {}
-    result, inputs = open_file(images[0]), list(record.sources.get("image", ()))
+    result, inputs = (
+        open_file(images[0]),
+        [*filter(os.path.isfile, record.sources.get("image", ()))],
+    )
     if inputs and (source := open_file(Path(inputs[0]))).shape == result.shape:
         return {
             "Before, the middle": _jpeg(_grey(_detail(source), source)),

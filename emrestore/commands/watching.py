@@ -1,5 +1,6 @@
 """`--watch`: running a command again and again, on the items that have become complete."""
 
+import contextlib
 import functools
 import glob
 import logging
@@ -70,7 +71,8 @@ def watch(command: str, options: BatchOptions) -> Outcome:
         with reporting(watcher.outcome):
             watcher.run()
     finally:
-        watcher.report()
+        with reporting(watcher.outcome):
+            watcher.report()
     if not (watcher.outcome.items or watcher.outcome.error):
         log.warning("Nothing arrived that this command takes.")
     return watcher.outcome
@@ -140,7 +142,8 @@ class _Watcher:
             else:
                 time.sleep(min(10, options.settle_seconds / 3))
             if shown != (shown := self._rows()):
-                with hushed(logging.INFO):
+                # The last report will say so, if the disk is still full.
+                with hushed(logging.INFO), contextlib.suppress(UserError):
                     self.report()
 
     def _is_result(self, path: Path) -> bool:

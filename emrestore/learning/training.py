@@ -124,23 +124,26 @@ class Trainer:
 
     def run(self) -> Iterator[Progress]:
         """Train to the end of the budget, yielding after each step."""
-        began = time.monotonic() - self.seconds
+        self._began = time.monotonic() - self.seconds
         if self._team and self._team.largest(self.step) + self._team.largest(-self.step):
             raise UserError("The ranks see different checkpoints. Give an --output that all share.")
-        shared = SharedGradients(self.method.network) if self._team else None
+        self._shared = SharedGradients(self.method.network) if self._team else None
         # A run may have been cut short between a step and its validation.
         if self.step > (self.curve[-1].step if self.curve else 0):
             yield self._end_step()
         while self.fraction < 1:
-            loss, seconds = self._find_gradients(), time.monotonic() - began
-            if self._team and shared:
-                # On one clock, all ranks set the same rate and stop at the same step.
-                seconds, loss = self._team.largest(seconds), shared.average(loss)
-            self._update_weights()
-            self._loss_sum += loss
-            self.step, self.seconds = self.step + 1, seconds
+            self._take_step()
             yield self._end_step()
         self.method.network.load_state_dict(self._best)
+
+    def _take_step(self) -> None:
+        loss, seconds = self._find_gradients(), time.monotonic() - self._began
+        if self._team and self._shared:
+            # On one clock, all ranks set the same rate and stop at the same step.
+            seconds, loss = self._team.largest(seconds), self._shared.average(loss)
+        self._update_weights()
+        self._loss_sum += loss
+        self.step, self.seconds = self.step + 1, seconds
 
     def _end_step(self) -> Progress:
         due = self.method.validation_is_due(self.step, self.fraction, self.curve)

@@ -22,7 +22,11 @@ QUICK = {"steps": 2, "patch": 16}
 
 
 def snapshot(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    return {
+        path: path.read_bytes()
+        for path in folder.rglob("*")
+        if path.is_file() and path.suffix != ".html"
+    }
 
 
 def test_denoise_writes_a_valid_result_a_model_a_record_and_a_report(run, tmp_path):

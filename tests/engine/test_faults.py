@@ -179,6 +179,11 @@ def test_a_vanishing_input(workload):
         if not (gone := re.search("vanished: (.*)", ended.text)):
             break
         (workload.root / "gone").rename(workload.root / "in" / gone[1])
+        if ended.code == 0:
+            # It went only as the report wanted a picture of it.
+            assert "_report.html" in ended.text.partition("vanished: ")[2]
+            workload.check_nothing_is_partial()
+            break
         check_messages(ended, re.escape(gone[1].split("/")[-1]) + "|has no even half")
         assert "cannot be written" not in ended.text
         workload.check_recovery()
@@ -189,7 +194,11 @@ def test_a_vanishing_input(workload):
 def test_a_diverging_loss(workload):
     check_messages(workload.start(forked.diverging_loss), "diverged")
     assert not list(workload.out.rglob("*.safetensors"))
-    workload.check_recovery()
+    # The same rate would diverge again, so the result is not that of an unbroken run.
+    done, again = workload.done(), workload.run()
+    assert again.code == 0, again.text
+    assert done.items() <= workload.done().items()
+    assert list(files(workload.out)) == list(workload.expected)
 
 
 @cases(TRAINING, "denoise images")
