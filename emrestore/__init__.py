@@ -10,6 +10,7 @@ if TYPE_CHECKING:
         deconvolve,
         denoise,
         export,
+        filter,  # noqa: A004
         fit_reconstruct,
         fit_train,
         fit_upsample,
@@ -17,12 +18,14 @@ if TYPE_CHECKING:
         psf,
         reconstruct,
         score,
+        segment,
         simulate,
         train,
     )
     from emrestore.commands.arrays import denoise_arrays, load_model, save_model, train_arrays
     from emrestore.commands.image_arrays import denoise_image, train_images
     from emrestore.commands.scans import deconvolve_image
+    from emrestore.commands.segment_arrays import filter_image, segment_image
     from emrestore.contract.errors import UserError
 
 __version__ = "0.1.0"
@@ -34,6 +37,8 @@ __all__ = [
     "denoise_arrays",
     "denoise_image",
     "export",
+    "filter",
+    "filter_image",
     "fit_reconstruct",
     "fit_train",
     "fit_upsample",
@@ -43,6 +48,8 @@ __all__ = [
     "reconstruct",
     "save_model",
     "score",
+    "segment",
+    "segment_image",
     "simulate",
     "train",
     "train_arrays",
@@ -55,6 +62,7 @@ _HOMES = {
         "deconvolve",
         "denoise",
         "export",
+        "filter",
         "fit_reconstruct",
         "fit_train",
         "fit_upsample",
@@ -62,12 +70,14 @@ _HOMES = {
         "psf",
         "reconstruct",
         "score",
+        "segment",
         "simulate",
         "train",
     ),
     "emrestore.commands.arrays": ("denoise_arrays", "load_model", "save_model", "train_arrays"),
     "emrestore.commands.image_arrays": ("denoise_image", "train_images"),
     "emrestore.commands.scans": ("deconvolve_image",),
+    "emrestore.commands.segment_arrays": ("filter_image", "segment_image"),
     # Scipion's installer takes a distribution's alphabetically first package for its plugin.
     "emrestore_plugin": ("Plugin",),
 }

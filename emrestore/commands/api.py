@@ -70,8 +70,18 @@ def deconvolve(input: Paths, output: PathLike, **options: Any) -> Outcome:
     return _call("deconvolve", input=input, output=output, **options)
 
 
+def segment(input: Paths, output: PathLike, **options: Any) -> Outcome:
+    """Learn from `labels`, or apply a `model`, and write masks and the positions of particles."""
+    return _call("segment", input=input, output=output, **options)
+
+
+def filter(input: Paths, output: PathLike, **options: Any) -> Outcome:  # noqa: A001
+    """Apply anisotropic diffusion, a Gaussian or a median."""
+    return _call("filter", input=input, output=output, **options)
+
+
 def score(input: Paths, output: PathLike | None = None, **options: Any) -> Outcome:
-    """Compare images or volumes with a `reference`."""
+    """Compare images or volumes with a `reference`, or masks and particles with `labels`."""
     return _call("score", input=input, output=output, **options)
 
 
@@ -85,6 +95,8 @@ def _call(command: str, **options: Any) -> Outcome:
         raise UserError(
             f"emrestore.{command} takes paths. For arrays, call denoise_image or train_images."
         )
+    if hasattr(options.get("input"), "__array__") and command in ("segment", "filter"):
+        raise UserError(f"emrestore.{command} takes paths. For arrays, call {command}_image.")
     if hasattr(options.get("even"), "__array__"):
         raise UserError(f"emrestore.{command} takes paths. For arrays, call {command}_arrays.")
     outcome = run_command(command, COMMANDS[command].from_mapping(options))

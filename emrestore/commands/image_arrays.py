@@ -104,18 +104,19 @@ def denoise_image(
 def _scene(
     image: Any, target: Any, odd: Any, suffix: str, volume: bool, options: _Options
 ) -> Scene:
-    first = _named(image, f"image{suffix}")
+    first = named_stack(image, f"image{suffix}")
     return Scene(
         first.stack,
         first.name,
         is_volume=volume and first.stack.shape[0] > 1,
         pixel_size_angstrom=options.voxel_size_angstrom,
-        odd=None if odd is None else _named(odd, f"odd{suffix}"),
-        targets=() if target is None else (_named(target, f"target{suffix}"),),
+        odd=None if odd is None else named_stack(odd, f"odd{suffix}"),
+        targets=() if target is None else (named_stack(target, f"target{suffix}"),),
     )
 
 
-def _named(values: Any, name: str) -> Named:
+def named_stack(values: Any, name: str) -> Named:
+    """View an image or a stack as `(z, y, x)`, and refuse anything else."""
     array = np.asarray(values)
     if array.ndim not in (2, 3) or not array.size or array.dtype.kind not in "biuf":
         raise UserError(

@@ -137,6 +137,8 @@ def _check_model(scene: Scene, model: Model | None, checks: CheckOptions) -> Non
     assert model
     if model.info.method.startswith("fit-"):
         raise UserError("--model is a Fourier Image Transformer. Use it with emrestore fit.")
+    if model.info.method == "segment":
+        raise UserError("--model is for segmentation. Use it with emrestore segment.")
     if model.info.method == "cryocare":
         raise UserError(
             f"--model is for half tomograms, and cannot be used on {scene.name}. Give the halves "

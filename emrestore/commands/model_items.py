@@ -16,6 +16,7 @@ from emrestore.contract.errors import Problems, UserError
 from emrestore.contract.jobs import Outcome, Record, to_json
 from emrestore.contract.options.denoising import DenoiseOptions, TrainOptions
 from emrestore.contract.options.fit import FitTrainOptions
+from emrestore.contract.options.segmentation import SegmentOptions
 from emrestore.contract.options.training import MaskingOptions, TrainingOptions
 
 if TYPE_CHECKING:
@@ -42,12 +43,12 @@ class ModelItem:
 
     def __init__(
         self,
-        options: TrainOptions | FitTrainOptions,
+        options: TrainOptions | FitTrainOptions | SegmentOptions,
         place: tuple[Path, Path],
         sources: dict[str, Any],
     ) -> None:
         self._options, (self.model_path, self._log_path) = options, place
-        self._start = options.model if isinstance(options, TrainOptions) else None
+        self._start = None if isinstance(options, FitTrainOptions) else options.model
         sources = sources | {
             "start": self._start and model_digest(self._start),
             "options": dataclasses.asdict(options.only(TrainingOptions)),

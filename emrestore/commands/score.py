@@ -2,6 +2,7 @@
 
 import dataclasses
 import statistics
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,10 @@ from emrestore.quality.scores import SSIM_WINDOW, Comparison, score
 
 def run(options: ScoreOptions, outcome: Outcome) -> None:
     """Score each input against its reference."""
+    if options.labels:
+        from emrestore.commands import score_labels
+
+        return score_labels.run(options, outcome)
     problems, sides = Problems(), []
     for given, flag in ((options.input, "--input"), (options.reference, "--reference")):
         with problems.gather():
@@ -41,7 +46,8 @@ def run(options: ScoreOptions, outcome: Outcome) -> None:
     problems.raise_any()
     both = list(zip(pairs, items, strict=True))
     jobs = [(item, partial(_score, *pair, options, item.outputs["plot"])) for pair, item in both]
-    for record in run_items(jobs) if options.output else (_unsaved(*p, options) for p in pairs):
+    printed = (unsaved(pair[0].name, partial(_score, *pair, options, None)) for pair in pairs)
+    for record in run_items(jobs) if options.output else printed:
         outcome.items.append(record)
         if record.status == "done":
             tell(f"{record.name}: {score_text(record.figures)}")
@@ -51,11 +57,12 @@ def run(options: ScoreOptions, outcome: Outcome) -> None:
         tell(f"Mean of {len(scores)}: PSNR {psnr:.2f} dB, SSIM {ssim:.4f}")
 
 
-def _unsaved(image: Image, reference: Image, options: ScoreOptions) -> Record:
+def unsaved(name: str, work: Callable[[], dict[str, Any]]) -> Record:
+    """Give the record of a score that is only printed."""
     try:
-        return Record(image.name, "done", figures=_score(image, reference, options, None))
+        return Record(name, "done", figures=work())
     except UserError as error:
-        return Record(image.name, "failed", str(error))
+        return Record(name, "failed", str(error))
 
 
 def _paired(images: list[Image], references: list[Image]) -> list[tuple[Image, Image]]:

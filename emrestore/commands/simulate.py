@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from emrestore.bindings.mrc.volume import MrcVolume, read_array
+from emrestore.bindings.particles import star_text
 from emrestore.commands.batch import Item, fingerprint, identities
 from emrestore.commands.progress import log
 from emrestore.commands.simulate_movies import movie_outputs, write_movies
@@ -16,6 +17,8 @@ from emrestore.contract.jobs import Outcome
 from emrestore.contract.options.sem import SemSceneOptions
 from emrestore.contract.options.simulation import SimulateOptions
 from emrestore.contract.pairing import find_volumes
+from emrestore.contract.positions import Grid, Positions
+from emrestore.io.atomic import write_bytes
 from emrestore.io.volumes import write_array
 
 _MAX_MAP_SIDE = 1024
@@ -34,6 +37,7 @@ def run(options: SimulateOptions, outcome: Outcome) -> None:
             maps.append(_open_map(path, options.voxel_size_angstrom))
     folder, name = options.destination, options.name
     outputs = {role: folder / f"{name}_{role}.mrc" for role in ("even", "odd", "truth")}
+    outputs["particles"] = folder / f"{name}_particles.star"
     outputs = movie_outputs(options) if options.movies else outputs
     sources = dataclasses.asdict(options) | {"maps": fingerprint(paths)}
     for unused in ("output", "overwrite", *SemSceneOptions.types()):
@@ -58,7 +62,7 @@ def _simulate(
     options: SimulateOptions, maps: list[MrcVolume], outputs: dict[str, Path]
 ) -> dict[str, Any]:
     from emrestore.quality.snr import true_snr_db
-    from emrestore.simulation.cell import as_particle, cell_density
+    from emrestore.simulation.cell import as_particle, draw_cell
     from emrestore.simulation.microscope import expose, image_halves
 
     size, species = options.voxel_size_angstrom, []
@@ -68,7 +72,7 @@ def _simulate(
             raise UserError(f"{volume.path} must be finite, with density above zero.")
         species.append(as_particle(values, (volume.header.voxel_size_angstrom or size) / size))
     rng = np.random.default_rng(options.seed)
-    density = cell_density(
+    density, centres = draw_cell(
         options.shape,
         size,
         rng,
@@ -85,7 +89,9 @@ def _simulate(
         exposures = expose(density, angles, size, options.defocus_um, options.snr, rng)
         return write_movies(options, exposures, rng)
     pair = image_halves(density, angles, size, options.defocus_um, options.snr, rng)
-    for role, path in outputs.items():
-        write_array(path, getattr(pair, role), size)
+    for role, volume in pair._asdict().items():
+        write_array(outputs[role], volume, size)
+    star = star_text(Positions.at(centres[0]), options.name, Grid(options.shape, size))
+    write_bytes(outputs["particles"], star.encode(errors="surrogateescape"))
     log.info("Wrote %s", ", ".join(map(str, outputs.values())))
     return {"true_snr_db": true_snr_db((pair.even + pair.odd) / 2, pair.truth)}

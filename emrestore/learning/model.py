@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from emrestore.learning.networks.base import Network
+from emrestore.learning.networks.classifiers import PyramidClassifier, UNetClassifier
 from emrestore.learning.networks.pyramid import PyramidNet
 from emrestore.learning.networks.sres import SRes
 from emrestore.learning.networks.subvoxel import SubvoxelNet
@@ -21,6 +22,8 @@ _NETWORKS: dict[str, type[Network]] = {
     "pyramid": PyramidNet,
     "trec": TRec,
     "sres": SRes,
+    "pyramid-classifier": PyramidClassifier,
+    "unet-classifier": UNetClassifier,
 }
 _ARCHITECTURE_LIMITS = {
     "channels": 1024,
@@ -39,9 +42,10 @@ _ARCHITECTURE_LIMITS = {
     "stages": 16,
     "reads_fbp": 1,
     "paper": 1,
+    "outputs": 64,
 }
 _IMAGE_METHODS = {"noise2void", "care", "cryocare-pairs", "cryocare-tilts"}
-_METHODS = {"cryocare", "fit-trec", "fit-sres", *_IMAGE_METHODS}
+_METHODS = {"cryocare", "fit-trec", "fit-sres", "segment", *_IMAGE_METHODS}
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,8 @@ class ModelInfo:
     curve: list[Any] = field(default_factory=list)
     #: What was measured of the training images' noise, and how training dealt with it.
     noise: dict[str, Any] | None = None
+    #: What a segmentation model tells apart: the fields of `labels.Classes`.
+    classes: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         fixed = self.normalisation or {"mean": 0, "std": 1}

@@ -1,6 +1,7 @@
 """A cell-like density: vesicles, filaments, particles and gold beads."""
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +22,22 @@ _BEAD_RADIUS_ANGSTROM = 50.0
 _GOLD_OVER_PROTEIN = 25.0
 
 
+class Cell(NamedTuple):
+    """A density, and where its particles are."""
+
+    density: Density
+    #: The `(n, 3)` centres of each kind of particle, as `(z, y, x)` indices. Heaviest kind first.
+    centres: list[Point]
+
+
 def cell_density(
+    shape: tuple[int, int, int], voxel_size_angstrom: float, rng: np.random.Generator, **more: Any
+) -> Density:
+    """Give only the density of `draw_cell`."""
+    return draw_cell(shape, voxel_size_angstrom, rng, **more).density
+
+
+def draw_cell(
     shape: tuple[int, int, int],
     voxel_size_angstrom: float,
     rng: np.random.Generator,
@@ -31,7 +47,7 @@ def cell_density(
     particles: float = 1,
     beads: int = 0,
     maps: Sequence[Density] = (),
-) -> Density:
+) -> Cell:
     """Draw a `(z, y, x)` density that is 0 in the ice and about 1 in protein.
 
     `membranes`, `filaments` and `particles` scale how many there are. `maps`, at the scene's
@@ -46,13 +62,17 @@ def cell_density(
     for _ in range(int(np.ceil(filaments * _FILAMENTS * cubes))):
         _add_filament(density, voxel_size_angstrom, rng)
     species = list(maps) or _proteins(voxel_size_angstrom)
+    centres: list[list[Point]] = [[] for _ in species]
     for _ in range(int(np.ceil(particles * _PARTICLES * cubes))):
-        _add_particle(density, species[rng.integers(len(species))], rng)
+        kind, centre = rng.integers(len(species)), rng.uniform(0, shape)
+        if _add_particle(density, species[kind], centre, rng):
+            centres[kind].append(centre)
     for _ in range(beads):
         radius = _BEAD_RADIUS_ANGSTROM / voxel_size_angstrom
         box, offsets = _around(density, rng.uniform(0, shape), radius + 1)
         density[box] += _GOLD_OVER_PROTEIN * np.clip(radius + 0.5 - _length(offsets), 0, 1)
-    return density
+    by_mass = np.argsort([-one.sum() for one in species], kind="stable")
+    return Cell(density, [np.reshape(centres[kind], (-1, 3)) for kind in by_mass])
 
 
 def as_particle(density_map: Density, zoom: float) -> Density:
@@ -141,11 +161,15 @@ def _proteins(voxel_size: float) -> list[Density]:
     return species
 
 
-def _add_particle(density: Density, particle: Density, rng: np.random.Generator) -> None:
-    """Add a turned copy at a random place, unless something else is already there."""
-    box, offsets = _around(density, rng.uniform(0, density.shape), max(particle.shape) / 2)
+def _add_particle(
+    density: Density, particle: Density, centre: Point, rng: np.random.Generator
+) -> bool:
+    """Add a turned copy, unless something else is already there."""
+    box, offsets = _around(density, centre, max(particle.shape) / 2)
     turned = offsets @ Rotation.random(random_state=rng).as_matrix()
     source = np.moveaxis(turned + (np.array(particle.shape) - 1) / 2, -1, 0)
     copy = ndimage.map_coordinates(particle, source, order=1)
-    if np.vdot(copy, density[box]) < 0.03 * np.vdot(copy, copy):
+    fits = bool(np.vdot(copy, density[box]) < 0.03 * np.vdot(copy, copy))
+    if fits:
         density[box] += copy
+    return fits

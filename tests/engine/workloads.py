@@ -32,6 +32,9 @@ WORKLOADS = {
     "deconvolve": "deconvolve --input in/fast --psf in/psf.json --output out",
     "deconvolve slices": "deconvolve --input in/slices --kind volume --sigma 1 --output out",
     "score": "score --input in/fast --reference in/slow/a.tif --output out",
+    "segment": f"segment --input in/fast --labels in/a_labels.tif {_BRIEFLY} --output out",
+    "filter": "filter --input in/fast --output out",
+    "score masks": "score --input in/a_labels.tif --labels in/a_labels.tif --output out",
     "fit train": f"fit train --input in/blobs.mrcs --angles in/project/TS.tlt {_BRIEFLY} "
     "--output out",
     "fit reconstruct": "fit reconstruct --input in/project --bin 4 --model in/trec.safetensors "
@@ -68,6 +71,7 @@ def write_inputs(root):
         path.parent.mkdir(exist_ok=True)
         tifffile.imwrite(path, image, compression="lzw")
     PIL.Image.fromarray(fast[1]).save(folder / "fast/b.png")
+    tifffile.imwrite(folder / "a_labels.tif", (clean > np.median(clean)) + np.uint8(1))
     (folder / "psf.json").write_text('{"gaussian_sigma_px": 1}')
     write(folder / "blobs.mrcs", np.stack([tissue((16, 16), seed) for seed in range(24)]), 0)
     write(folder / "small.mrc", tissue((8, 8)), 0)

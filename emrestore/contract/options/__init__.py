@@ -8,6 +8,7 @@ from emrestore.contract.options.denoising import DenoiseOptions, TrainOptions
 from emrestore.contract.options.halves import HalvesOptions
 from emrestore.contract.options.images import ConvertOptions
 from emrestore.contract.options.scoring import ScoreOptions
+from emrestore.contract.options.segmentation import FilterOptions, SegmentOptions
 from emrestore.contract.options.sem import DeconvolveOptions, PsfOptions
 from emrestore.contract.options.simulation import DemoOptions, DoctorOptions, SimulateOptions
 from emrestore.contract.options.tomography import ExportOptions, ReconstructOptions
@@ -20,6 +21,8 @@ COMMANDS: dict[str, type[Options]] = {
     "export": ExportOptions,
     "psf": PsfOptions,
     "deconvolve": DeconvolveOptions,
+    "segment": SegmentOptions,
+    "filter": FilterOptions,
     "score": ScoreOptions,
     "fit train": fit.FitTrainOptions,
     "fit reconstruct": fit.FitReconstructOptions,

@@ -1,0 +1,178 @@
+"""The positions of particles in STAR files."""
+
+import io
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import emtable
+import numpy as np
+from numpy.typing import NDArray
+
+from emrestore.bindings.relion import read_table
+from emrestore.contract.errors import UserError
+from emrestore.contract.image_names import stem_of
+from emrestore.contract.positions import (
+    FIRST_CLASS,
+    LABEL_COLUMN,
+    SCORE_COLUMN,
+    SIZE_COLUMN,
+    Grid,
+    Positions,
+)
+from emrestore.contract.text import read_text
+
+_PLAIN = [f"rlnCoordinate{axis}" for axis in "ZYX"]
+_CENTRED = [f"rlnCenteredCoordinate{axis}Angst" for axis in "ZYX"]
+_NAMES = ("rlnTomoName", "rlnMicrographName")
+_PIXEL_SIZES = (
+    "rlnTomoTiltSeriesPixelSize",
+    "rlnMicrographPixelSize",
+    "rlnPixelSize",
+    "rlnDetectorPixelSize",
+    "rlnImagePixelSize",
+)
+_GRID = re.compile(r"(?m)^# Grid in z, y, x: (\d{1,9}) (\d{1,9}) (\d{1,9}) of (\d{1,9}\.\d+) A$")
+
+
+@dataclass(frozen=True)
+class StarPositions:
+    """The rows of one tomogram or micrograph, by column in lower case."""
+
+    path: Path
+    name: str
+    columns: dict[str, list[str]]
+    #: The grid that our own files state.
+    grid: Grid | None
+
+    def on(self, grid: Grid | None, pixel_size_angstrom: float | None) -> Positions:
+        """Give the positions in a grid's voxels, given the pixel size of plain coordinates."""
+        grid = grid or self.grid
+        size = grid.voxel_size_angstrom if grid else None
+        if not self.columns:
+            return Positions.at([])
+        is_own = self.grid is not None and grid is not None and self.grid.shape == grid.shape
+        if grid and size and self._has(_CENTRED) and not (is_own or pixel_size_angstrom):
+            points = self._numbers(_CENTRED) / size + np.divide(grid.shape, 2)
+        elif self._has(_PLAIN[1:]):
+            if not self._has(_PLAIN) and grid and grid.shape[0] > 1:
+                raise UserError(f"{self.path} has no rlnCoordinateZ, which a stack needs.")
+            points = self._numbers(_PLAIN) * self._scale(size, pixel_size_angstrom)
+        else:
+            raise UserError(
+                f"{self.path} gives positions in Å from the centre. They need an image with a "
+                "pixel size, in its header or as --pixel-size-nm."
+            )
+        labels = self._numbers([LABEL_COLUMN], FIRST_CLASS)[:, 0]
+        if not np.isin(labels, range(1, 256)).all():
+            raise UserError(f"{LABEL_COLUMN} in {self.path} must be a whole number from 1 to 255.")
+        sizes, scores = self._numbers([SIZE_COLUMN, SCORE_COLUMN], np.nan).T
+        return Positions.at(points - self._shifts(size), labels, sizes=sizes, scores=scores)
+
+    def _has(self, labels: Iterable[str]) -> bool:
+        return all(label.lower() in self.columns for label in labels)
+
+    def _numbers(self, labels: Sequence[str], default: float = 0) -> NDArray[np.float64]:
+        table = np.full((len(next(iter(self.columns.values()))), len(labels)), float(default))
+        for column, label in zip(table.T, labels):
+            for row, text in enumerate(self.columns.get(label.lower(), ())):
+                try:
+                    column[row] = float(text)
+                except ValueError:
+                    column[row] = np.inf
+                if not abs(column[row]) < 1e12:
+                    raise UserError(f"{self.path}: {text[:40]!r} under {label} is not a number.")
+        return table
+
+    def _scale(self, size: float | None, given: float | None) -> float:
+        """Programs mean different pixels by rlnCoordinateX, so another size is not guessed at."""
+        if given:
+            if not size:
+                raise UserError("--positions-pixel-angstrom needs an image with a pixel size.")
+            return given / size
+        for label in _PIXEL_SIZES if size else ():
+            stated = self._numbers([label])[0, 0]
+            if stated and abs(stated / size - 1) > 0.01:
+                raise UserError(
+                    f"{self.path} has {label} {stated:g}, but the image's pixels are {size:g} Å. "
+                    "Say which pixels its coordinates count, with --positions-pixel-angstrom."
+                )
+        return 1
+
+    def _shifts(self, size: float | None) -> NDArray[np.float64]:
+        """Give the offsets that a refinement has found. RELION has them in the particle's box."""
+        shifts = self._numbers([f"rlnOrigin{axis}Angst" for axis in "XYZ"])
+        if not shifts.any():
+            return shifts
+        if not size:
+            raise UserError(f"The shifts in {self.path} need an image with a pixel size.")
+        from scipy.spatial.transform import Rotation
+
+        angles = self._numbers([f"rlnTomoSubtomogram{name}" for name in ("Rot", "Tilt", "Psi")])
+        turned = Rotation.from_euler("ZYZ", angles, degrees=True).apply(shifts, inverse=True)
+        return np.asarray(turned[:, ::-1] / size)
+
+
+def read_star(path: Path) -> list[StarPositions]:
+    """Read the positions of each tomogram or micrograph that a file names."""
+    text = read_text(path)
+    stated = _GRID.search(text)
+    grid = stated and Grid(tuple(map(int, stated.groups()[:3])), float(stated[4]) or None)
+    _, *parts = re.split(r"(?im)^[ \t]*data_(\S*).*$", text)
+    blocks = dict(zip(parts[::2], parts[1::2]))
+    wanted = re.compile(r"(?im)^[ \t]*_rln(CoordinateX|CenteredCoordinateXAngst)\b")
+    names = [name for name, block in blocks.items() if wanted.search(block)]
+    if not names:
+        raise UserError(
+            f"{path} has no data block with rlnCoordinateX or rlnCenteredCoordinateXAngst."
+        )
+    if sum(bool(wanted.search(block)) for block in parts[1::2]) > 1:
+        raise UserError(f"{path} has several data blocks of positions. Join them into one.")
+    if not re.search(r"(?im)^[ \t]*(?!loop_)[^\s_#]|^[ \t]*_\S+[ \t]+[^\s#]", blocks[names[0]]):
+        return [StarPositions(path, stem_of(path), {}, grid or None)]
+    optics = {}
+    if "optics" in map(str.lower, blocks):
+        optics = {row.get("rlnOpticsGroup"): row.values for row in read_table(path, "optics")}
+    groups: dict[str, list[dict[str, str]]] = {}
+    for row in read_table(path, names[0]):
+        values = {**next(iter(optics.values()), {}), **row.values}
+        values = {key.lower(): value for key, value in values.items()}
+        name = next((values[key.lower()] for key in _NAMES if key.lower() in values), "")
+        groups.setdefault(name, []).append(values)
+    return [
+        StarPositions(
+            path,
+            _item_name(name) if len(groups) > 1 else stem_of(path),
+            {key: [row[key] for row in rows] for key in rows[0]},
+            grid or None,
+        )
+        for name, rows in groups.items()
+    ]
+
+
+def _item_name(name: str) -> str:
+    return re.sub(r"\.(tomostar|mrcs?|rec|st|tiff?|png)$", "", name.rpartition("/")[2], flags=re.I)
+
+
+def star_text(positions: Positions, name: str, grid: Grid) -> str:
+    """Write positions in voxels from 0 and, for RELION 5, in Å from the centre."""
+    is_flat, size = grid.shape[0] == 1, grid.voxel_size_angstrom
+    columns = dict(zip(_PLAIN[::-1][: 3 - is_flat], positions.points.T[::-1]))
+    if size and not is_flat:
+        centred = (positions.points - np.divide(grid.shape, 2)) * size
+        columns |= dict(zip(_CENTRED[::-1], centred.T[::-1]))
+    columns |= {SCORE_COLUMN: positions.scores, SIZE_COLUMN: positions.sizes}
+    columns = {key: column for key, column in columns.items() if not np.isnan(column).any()}
+    columns[LABEL_COLUMN] = positions.labels.astype(float)
+    name = re.sub(r"""[\s"'#]""", "_", name).lstrip("_")
+    labels = [_NAMES[is_flat], *columns]
+    table, text = emtable.Table(columns=labels), io.StringIO()
+    for row in zip(*(column.round(3).tolist() for column in columns.values())):
+        table.addRow(name or "image", *(f"{value:.12g}" for value in row))
+    text.write(f"# Grid in z, y, x: {' '.join(map(str, grid.shape))} of {size or 0:.5f} A\n")
+    table.writeStar(text, tableName="particles")
+    if not len(positions):
+        # emtable leaves out the columns of an empty table.
+        text.write("".join(["loop_\n", *(f"_{label}\n" for label in labels)]))
+    return text.getvalue()
