@@ -49,8 +49,8 @@ def test_export_writes_imods_names_and_a_header_that_models_fit(tmp_path):
         "_denoised.mrc",
         "_export.result.json",
     ]
-    steps = {"newst.com", "tilt.com", "trimvol.com", "emrestore.com"}
-    assert {p.name for p in (tmp_path / "imod").iterdir()} == steps | {
+    others = {"newst.com", "tilt.com", "trimvol.com", "emrestore.com", "export_report.html"}
+    assert {p.name for p in (tmp_path / "imod").iterdir()} == others | {
         f"a__b__{e}" for e in endings
     }
     assert np.allclose(made(tmp_path / "imod", tmp_path / "again.mrc"), expected, atol=1e-2)
