@@ -1,12 +1,10 @@
 """The positions of particles in STAR files."""
 
-import io
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import emtable
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,8 +12,12 @@ from emrestore.bindings.relion import read_table
 from emrestore.contract.errors import UserError
 from emrestore.contract.image_names import stem_of
 from emrestore.contract.positions import (
+    CENTRED_COLUMNS,
     FIRST_CLASS,
+    GRID_LINE,
     LABEL_COLUMN,
+    NAME_COLUMNS,
+    PLAIN_COLUMNS,
     SCORE_COLUMN,
     SIZE_COLUMN,
     Grid,
@@ -23,9 +25,6 @@ from emrestore.contract.positions import (
 )
 from emrestore.contract.text import read_text
 
-_PLAIN = [f"rlnCoordinate{axis}" for axis in "ZYX"]
-_CENTRED = [f"rlnCenteredCoordinate{axis}Angst" for axis in "ZYX"]
-_NAMES = ("rlnTomoName", "rlnMicrographName")
 _PIXEL_SIZES = (
     "rlnTomoTiltSeriesPixelSize",
     "rlnMicrographPixelSize",
@@ -33,7 +32,6 @@ _PIXEL_SIZES = (
     "rlnDetectorPixelSize",
     "rlnImagePixelSize",
 )
-_GRID = re.compile(r"(?m)^# Grid in z, y, x: (\d{1,9}) (\d{1,9}) (\d{1,9}) of (\d{1,9}\.\d+) A$")
 
 
 @dataclass(frozen=True)
@@ -53,12 +51,12 @@ class StarPositions:
         if not self.columns:
             return Positions.at([])
         is_own = self.grid is not None and grid is not None and self.grid.shape == grid.shape
-        if grid and size and self._has(_CENTRED) and not (is_own or pixel_size_angstrom):
-            points = self._numbers(_CENTRED) / size + np.divide(grid.shape, 2)
-        elif self._has(_PLAIN[1:]):
-            if not self._has(_PLAIN) and grid and grid.shape[0] > 1:
+        if grid and size and self._has(CENTRED_COLUMNS) and not (is_own or pixel_size_angstrom):
+            points = self._numbers(CENTRED_COLUMNS) / size + np.divide(grid.shape, 2)
+        elif self._has(PLAIN_COLUMNS[1:]):
+            if not self._has(PLAIN_COLUMNS) and grid and grid.shape[0] > 1:
                 raise UserError(f"{self.path} has no rlnCoordinateZ, which a stack needs.")
-            points = self._numbers(_PLAIN) * self._scale(size, pixel_size_angstrom)
+            points = self._numbers(PLAIN_COLUMNS) * self._scale(size, pixel_size_angstrom)
         else:
             raise UserError(
                 f"{self.path} gives positions in Å from the centre. They need an image with a "
@@ -117,7 +115,7 @@ class StarPositions:
 def read_star(path: Path) -> list[StarPositions]:
     """Read the positions of each tomogram or micrograph that a file names."""
     text = read_text(path)
-    stated = _GRID.search(text)
+    stated = GRID_LINE.search(text)
     grid = stated and Grid(tuple(map(int, stated.groups()[:3])), float(stated[4]) or None)
     _, *parts = re.split(r"(?im)^[ \t]*data_(\S*).*$", text)
     blocks = dict(zip(parts[::2], parts[1::2]))
@@ -138,7 +136,7 @@ def read_star(path: Path) -> list[StarPositions]:
     for row in read_table(path, names[0]):
         values = {**next(iter(optics.values()), {}), **row.values}
         values = {key.lower(): value for key, value in values.items()}
-        name = next((values[key.lower()] for key in _NAMES if key.lower() in values), "")
+        name = next((values[key.lower()] for key in NAME_COLUMNS if key.lower() in values), "")
         groups.setdefault(name, []).append(values)
     return [
         StarPositions(
@@ -153,26 +151,3 @@ def read_star(path: Path) -> list[StarPositions]:
 
 def _item_name(name: str) -> str:
     return re.sub(r"\.(tomostar|mrcs?|rec|st|tiff?|png)$", "", name.rpartition("/")[2], flags=re.I)
-
-
-def star_text(positions: Positions, name: str, grid: Grid) -> str:
-    """Write positions in voxels from 0 and, for RELION 5, in Å from the centre."""
-    is_flat, size = grid.shape[0] == 1, grid.voxel_size_angstrom
-    columns = dict(zip(_PLAIN[::-1][: 3 - is_flat], positions.points.T[::-1]))
-    if size and not is_flat:
-        centred = (positions.points - np.divide(grid.shape, 2)) * size
-        columns |= dict(zip(_CENTRED[::-1], centred.T[::-1]))
-    columns |= {SCORE_COLUMN: positions.scores, SIZE_COLUMN: positions.sizes}
-    columns = {key: column for key, column in columns.items() if not np.isnan(column).any()}
-    columns[LABEL_COLUMN] = positions.labels.astype(float)
-    name = re.sub(r"""[\s"'#]""", "_", name).lstrip("_")
-    labels = [_NAMES[is_flat], *columns]
-    table, text = emtable.Table(columns=labels), io.StringIO()
-    for row in zip(*(column.round(3).tolist() for column in columns.values())):
-        table.addRow(name or "image", *(f"{value:.12g}" for value in row))
-    text.write(f"# Grid in z, y, x: {' '.join(map(str, grid.shape))} of {size or 0:.5f} A\n")
-    table.writeStar(text, tableName="particles")
-    if not len(positions):
-        # emtable leaves out the columns of an empty table.
-        text.write("".join(["loop_\n", *(f"_{label}\n" for label in labels)]))
-    return text.getvalue()

@@ -24,6 +24,13 @@
   year = {2016}
 }
 
+@article{Frangakis2001,
+  author = {Frangakis, Achilleas S. and Hegerl, Reiner},
+  title = {Noise Reduction in Electron Tomographic Reconstructions Using Nonlinear Anisotropic Diffusion},
+  journal = {Journal of Structural Biology},
+  year = {2001}
+}
+
 @phdthesis{Buchholz2021,
   author = {Buchholz, Tim-Oliver},
   title = {Content-Aware Image Restoration Techniques without Ground Truth and Novel Ideas to Image Reconstruction},

@@ -6,6 +6,7 @@ from emrestore_plugin.protocols.cryocare_train import ProtEmrestoreCryocareTrain
 from emrestore_plugin.protocols.deconvolve import ProtEmrestoreDeconvolve
 from emrestore_plugin.protocols.estimate_psf import ProtEmrestoreEstimatePsf
 from emrestore_plugin.protocols.export_imod import ProtEmrestoreExportImod
+from emrestore_plugin.protocols.filter import ProtEmrestoreFilter
 from emrestore_plugin.protocols.fit_reconstruct import ProtEmrestoreFitReconstruct
 from emrestore_plugin.protocols.fit_train import ProtEmrestoreFitTrain
 from emrestore_plugin.protocols.fit_upsample import ProtEmrestoreFitUpsample
@@ -18,6 +19,8 @@ from emrestore_plugin.protocols.import_sem import ProtEmrestoreImportSem
 from emrestore_plugin.protocols.movie_halves import ProtEmrestoreMovieHalves
 from emrestore_plugin.protocols.noise2void_train import ProtEmrestoreNoise2voidTrain
 from emrestore_plugin.protocols.score import ProtEmrestoreScore
+from emrestore_plugin.protocols.segment import ProtEmrestoreSegment
+from emrestore_plugin.protocols.segment_train import ProtEmrestoreSegmentTrain
 from emrestore_plugin.protocols.tilt_movie_halves import ProtEmrestoreTiltMovieHalves
 
 __all__ = [
@@ -27,6 +30,7 @@ __all__ = [
     "ProtEmrestoreDeconvolve",
     "ProtEmrestoreEstimatePsf",
     "ProtEmrestoreExportImod",
+    "ProtEmrestoreFilter",
     "ProtEmrestoreFitReconstruct",
     "ProtEmrestoreFitTrain",
     "ProtEmrestoreFitUpsample",
@@ -39,5 +43,7 @@ __all__ = [
     "ProtEmrestoreMovieHalves",
     "ProtEmrestoreNoise2voidTrain",
     "ProtEmrestoreScore",
+    "ProtEmrestoreSegment",
+    "ProtEmrestoreSegmentTrain",
     "ProtEmrestoreTiltMovieHalves",
 ]

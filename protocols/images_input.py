@@ -25,6 +25,20 @@ class ImagesInput(ProtEmrestoreBase):
         defaults = {"label": "Images", "help": about, "pointerClass": IMAGE_SETS, "important": True}
         form.addParam(name, params.PointerParam, **{**defaults, **param})
 
+    def _define_in_3d(self, form: Any) -> None:
+        form.addParam(
+            "in_3d",
+            params.BooleanParam,
+            default=True,
+            label="Take stacks as volumes?",
+            help="Yes works in 3D on tomograms and stacks. Say no if their slices are thick or "
+            "not aligned. Micrographs and tilt series are always taken image by image.",
+        )
+
+    def _chosen_kind(self) -> str:
+        """Give the engine's `kind`, for a form that has `_define_in_3d`."""
+        return "volume" if self.in_3d.get() and self._kind() == "volume" else "images"
+
     def _offer_images(self, name: str = "images") -> Offer:
         """Offer each item of a set, with its file first in `files`."""
         snapshot = self._read(name)

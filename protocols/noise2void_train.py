@@ -5,8 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from pyworkflow.protocol import params
-
 from emrestore.contract.options.training import MaskingOptions
 from emrestore_plugin.forms import add_options, read_options
 from emrestore_plugin.protocols.base import Offer
@@ -26,14 +24,7 @@ class ProtEmrestoreNoise2voidTrain(TrainsOnImages):
     def _defineParams(self, form: Any) -> None:
         form.addSection("Input")
         self._define_images(form)
-        form.addParam(
-            "in_3d",
-            params.BooleanParam,
-            default=True,
-            label="Take stacks as volumes?",
-            help="Yes trains in 3D on tomograms and stacks. Say no if their slices are thick or "
-            "not aligned. Micrographs and tilt series are always taken image by image.",
-        )
+        self._define_in_3d(form)
         self._define_training(form, leave_out=["trust_halves"])
         add_options(form, MaskingOptions)
         self._define_compute_params(form)
@@ -41,8 +32,12 @@ class ProtEmrestoreNoise2voidTrain(TrainsOnImages):
     def _settings(self) -> dict[str, Any]:
         values = read_options(self, MaskingOptions)
         MaskingOptions.from_mapping(values)
-        kind = "volume" if self.in_3d.get() and self._kind() == "volume" else "images"
-        return {**super()._settings(), **values, "method": "noise2void", "kind": kind}
+        return {
+            **super()._settings(),
+            **values,
+            "method": "noise2void",
+            "kind": self._chosen_kind(),
+        }
 
     def _examples(self) -> Offer:
         offer = self._offer_images()

@@ -47,9 +47,10 @@ class TrainingPlot(Plotter):
         for panel in self.panels:
             panel.clear()
         plot_curve(self.panels[0], curve)
-        if "task" in figures:
+        if "task" in figures or "held_out" in figures:
             self.panels[1].set_visible(False)
-            self.figure.suptitle(f"For {figures['task']}", fontsize=11)
+            title = f"For {figures['task']}" if "task" in figures else figures["summary"]
+            self.figure.suptitle(title, fontsize=11)
             self.figure.canvas.draw_idle()
             return
         plot, text = (

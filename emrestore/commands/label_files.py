@@ -1,6 +1,5 @@
 """Opening masks and files of positions, pairing them with images, and writing masks."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +16,7 @@ from emrestore.contract.errors import Problems, UserError
 from emrestore.contract.image_names import IMAGE_ENDING, find_images, find_partners, no_partner
 from emrestore.contract.options.images import ImageOptions
 from emrestore.contract.options.segmentation import LabelOptions
-from emrestore.contract.positions import Grid, Positions
+from emrestore.contract.positions import LABELS_ENDING, POSITIONS_ENDING, Grid, Positions
 from emrestore.contract.volumes import Box, Shape, Volume
 from emrestore.io.atomic import replacing
 from emrestore.io.images import Image
@@ -27,8 +26,6 @@ from emrestore.io.volumes import new_mrc
 from emrestore.learning.labels import Mask
 from emrestore.quality.components import blocks
 
-POSITIONS_ENDING = re.compile(r"\.(star|mod|fid)$", re.IGNORECASE)
-_ANY_ENDING = re.compile(f"{IMAGE_ENDING.pattern}|{POSITIONS_ENDING.pattern}", re.IGNORECASE)
 _DEFLATE = 8
 
 Labels = Image | StarPositions | ModelPositions
@@ -37,7 +34,7 @@ Labels = Image | StarPositions | ModelPositions
 def open_labels(given: Sequence[Path], flag: str, options: ImageOptions, kind: str) -> list[Labels]:
     """Open masks, or files of positions. A STAR file may hold those of many images."""
     problems, found = Problems(), list[Labels]()
-    paths = find_images(given, flag, problems, _ANY_ENDING)
+    paths = find_images(given, flag, problems, LABELS_ENDING)
     masks = [path for path in paths if not POSITIONS_ENDING.search(path.name)]
     for path in paths:
         with problems.gather():

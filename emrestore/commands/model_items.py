@@ -131,12 +131,8 @@ def ready_model(
 
     `items` gives the results, for the digest of a model.
     """
-    problems, path = Problems(), options.model
-    trains = path is None or options.fine_tune
-    if path is None or trains:
-        training.check(files, problems)
-        path = training.model_path
-    elif (
+    trains = options.model is None or options.fine_tune
+    if not trains and (
         options.mask
         or options.target
         or options.only(TrainingOptions) != TrainingOptions(seed=options.seed)
@@ -145,18 +141,33 @@ def ready_model(
         log.warning(
             "Masks and training options are not used with --model. Add --fine-tune to train."
         )
-    digest = None if trains and not training.item.finished() else model_digest(path)
+    return model_to_apply(training if trains else None, options, files, items, outcome)
+
+
+def model_to_apply(
+    training: ModelItem | None,
+    options: DenoiseOptions | SegmentOptions,
+    files: Sequence[Path],
+    items: Callable[[str | None], list[Item]],
+    outcome: Outcome,
+) -> Path:
+    """Do as `ready_model` does. Without a `training`, the model is that of the options."""
+    problems, path = Problems(), training.model_path if training else options.model
+    assert path
+    if training:
+        training.check(files, problems)
+    digest = None if training and not training.item.finished() else model_digest(path)
     inputs, places = _read(files, options.model), Problems()
     for item in items(digest):
         item.check_place(inputs, options.overwrite, places)
-    if places.messages and digest is None and training.item.finished():
+    if places.messages and digest is None and training and training.item.finished():
         # Another shard has trained the model meanwhile, and begun to apply it.
-        return ready_model(training, options, files, items, outcome)
+        return model_to_apply(training, options, files, items, outcome)
     problems.messages += [one for one in places.messages if one not in problems.messages]
-    if problems.messages and trains and path.exists() and digest is None:
+    if problems.messages and path.exists() and digest is None:
         problems.add(f"To keep that model and its results, add --model {path}")
     problems.raise_any()
-    if trains:
+    if training:
         outcome.model = training.run()
     return path
 

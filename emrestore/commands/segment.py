@@ -10,13 +10,18 @@ import numpy as np
 
 from emrestore import __version__
 from emrestore.bindings.imod_models import model_bytes
-from emrestore.bindings.particles import star_text
 from emrestore.commands import label_files
-from emrestore.commands.batch import Item, fingerprint, identities, run_items
+from emrestore.commands.batch import Item, fingerprint, run_items
 from emrestore.commands.image_files import open_inputs
 from emrestore.commands.inputs import load_model, model_digest
 from emrestore.commands.label_files import Labels
-from emrestore.commands.model_items import ModelItem, in_folder, model_place, only_train
+from emrestore.commands.model_items import (
+    ModelItem,
+    in_folder,
+    model_place,
+    model_to_apply,
+    only_train,
+)
 from emrestore.commands.progress import log
 from emrestore.contract.checks import check_voxel_sizes
 from emrestore.contract.errors import Problems, UserError
@@ -25,6 +30,7 @@ from emrestore.contract.jobs import Outcome
 from emrestore.contract.options.images import ImageOptions
 from emrestore.contract.options.segmentation import DetectionOptions, LabelOptions, SegmentOptions
 from emrestore.contract.options.training import CheckOptions, TrainingOptions
+from emrestore.contract.positions import star_text
 from emrestore.io.atomic import write_bytes
 from emrestore.io.images import Image
 from emrestore.io.images.scratch import Mapped
@@ -53,29 +59,20 @@ def run(options: SegmentOptions, outcome: Outcome) -> None:
     check_voxel_sizes(sizes | {"the model": voxel_size}, checks)
     axes = _axes(images, axes)
 
-    path, training = options.model, None
+    training = None
     if labels:
         paired = label_files.pair_labels(labels, [image.name for image in images])
         pairs = [(image, own) for image, own in zip(images, paired) if own]
         training = _Training(pairs, axes, known, options)
         if options.train_only:
             return only_train(training, files, outcome)
-        training.check(files, problems)
-        path = training.model_path
     elif options.radius or options.only(TrainingOptions) != TrainingOptions(seed=options.seed):
         log.warning("--radius and training options are not used without --labels.")
-    assert path
 
     def items(model: str | None) -> list[Item]:
         return [_item(image, output, model, options, len(images) == 1) for image in images]
 
-    is_ready = training is None or training.item.finished()
-    inputs = identities([*files, *filter(None, [options.model])])
-    for item in items(model_digest(path) if is_ready else None):
-        item.check_place(inputs, options.overwrite, problems)
-    problems.raise_any()
-    if training:
-        outcome.model = training.run()
+    path = model_to_apply(training, options, files, items, outcome)
     model = cache(partial(load_model, path))
     work = [
         (item, partial(_segment, image, item, model, options))

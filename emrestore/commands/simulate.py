@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from emrestore.bindings.mrc.volume import MrcVolume, read_array
-from emrestore.bindings.particles import star_text
 from emrestore.commands.batch import Item, fingerprint, identities
 from emrestore.commands.progress import log
 from emrestore.commands.simulate_movies import movie_outputs, write_movies
@@ -17,7 +16,7 @@ from emrestore.contract.jobs import Outcome
 from emrestore.contract.options.sem import SemSceneOptions
 from emrestore.contract.options.simulation import SimulateOptions
 from emrestore.contract.pairing import find_volumes
-from emrestore.contract.positions import Grid, Positions
+from emrestore.contract.positions import Grid, Positions, star_text
 from emrestore.io.atomic import write_bytes
 from emrestore.io.volumes import write_array
 

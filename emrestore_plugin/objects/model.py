@@ -17,11 +17,13 @@ _METHODS = {
     "cryocare-tilts": ("cryoCARE on neighbouring tilts", "Buchholz2019"),
     "care": ("CARE", "Buchholz2021"),
     "noise2void": ("Noise2Void", "Krull2019"),
+    "segment": ("segmentation", "Buchholz2021"),
     "fit-trec": ("FIT: TRec", "Buchholz2021"),
     "fit-sres": ("FIT: SRes", "Buchholz2021"),
 }
 _PROTOCOLS = {
     "cryocare": "cryoCARE predict",
+    "segment": "segment",
     "fit-trec": "FIT reconstruct",
     "fit-sres": "FIT super-resolution",
 }
@@ -75,9 +77,9 @@ class EmrestoreModel(EMFile):
         if own != wanted:
             raise UserError(f'This is a {self.method_name} model. Use it in "{own}".')
 
-    def check_suits(self, checks: CheckOptions, kind: str) -> None:
+    def check_suits(self, checks: CheckOptions, kind: str, method: str = "for images") -> None:
         """Refuse an input, of the engine's `kind` or "halves", that the model is not for."""
-        self.check_method("cryocare" if kind == "halves" else "for images")
+        self.check_method("cryocare" if kind == "halves" else method)
         if self._axes.get() == 3 and kind not in ("halves", "volume"):
             raise UserError("This model was trained in 3D, so it needs tomograms or stacks.")
         sizes = {"The input": checks.voxel_size_angstrom, "the model": self.voxel_size_angstrom}

@@ -9,10 +9,10 @@ from helpers import FIXTURES, write
 from scipy import ndimage
 
 from emrestore.bindings.imod_models import model_bytes, read_model
-from emrestore.bindings.particles import read_star, star_text
+from emrestore.bindings.particles import read_star
 from emrestore.commands.label_files import grid_of, mask_of, pair_labels
 from emrestore.contract.errors import UserError
-from emrestore.contract.positions import Grid, Positions
+from emrestore.contract.positions import Grid, Positions, star_text
 from emrestore.contract.volumes import whole
 from emrestore.io.images import open_image
 

@@ -9,9 +9,9 @@ from scipy import ndimage
 
 import emrestore
 from emrestore.bindings.imod_models import read_model
-from emrestore.bindings.particles import read_star, star_text
+from emrestore.bindings.particles import read_star
 from emrestore.commands.label_files import grid_of
-from emrestore.contract.positions import Grid, Positions
+from emrestore.contract.positions import Grid, Positions, star_text
 from emrestore.io.images import open_image
 from emrestore.quality.detections import match
 
