@@ -10,7 +10,7 @@ all: $(ENGINE) $(SCIPION)
 
 $(ENGINE): pyproject.toml constraints.txt
 	test -x .venv/bin/python || $(PYTHON) -m venv .venv
-	.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[engine,dev]'
+	.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[engine,dev,cluster]'
 	touch $@
 
 # Scipion's own Python is 3.8. Without conda, the system's stands in for it.

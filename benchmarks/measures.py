@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from scipy import fft
 
-RESULTS = Path(__file__).parent / "results"
+RESULTS = Path(__file__).resolve().parent / "results"
 
 
 def shell_snr_db(volume, truth):
@@ -53,5 +53,5 @@ def store(name, results):
     info = dict(tuple(part.strip() for part in line.partition(":")[::2]) for line in lines)
     processor = f"{info.get('model name', platform.machine())}, family {info.get('cpu family')}"
     RESULTS.mkdir(exist_ok=True)
-    text = json.dumps(results | {"processor": processor}, indent=1)
+    text = json.dumps({**results, "processor": processor}, indent=1)
     (RESULTS / f"{name}.json").write_text(text + "\n")
