@@ -11,12 +11,14 @@ import tifffile
 from helpers import CRYOCARE, random_network, write, write_pair
 from movie_files import write_eer, write_mdoc, write_tiff
 from test_pipelines import write_aln, write_star
+from test_positions import GRID, POINTS
 from tilt_scenes import ANGLES, write_project
 
 import emrestore
-from emrestore.bindings import relion, serialem
+from emrestore.bindings import imod_models, relion, serialem
 from emrestore.bindings.cryocare_configs import Config
 from emrestore.bindings.imod.geometry import make_plan
+from emrestore.bindings.particles import read_star, star_text
 from emrestore.commands.movie_inputs import find_sources
 from emrestore.commands.reconstruct import check_plan
 from emrestore.commands.series import find_series
@@ -59,6 +61,10 @@ def _movie(path):
     return movie.load()(1).tolist()
 
 
+def _points(positions):
+    return positions.on(GRID, None).points.tolist()
+
+
 def _config(path):
     config = Config(path)
     return config.pairs(), config.text("path"), config.count("epochs"), config.gpu
@@ -79,11 +85,13 @@ def readers(root):
         f"{_STAR}/TS_1.star": star,
         "movies/TS.mdoc": _movies,
         "defects.txt": lambda path: serialem.read_defects(path, (16, 24), path).tolist(),
+        "particles.star": lambda path: [_points(one) for one in read_star(path)],
         "psf.json": lambda path: (read_psf(path), read_noise(path)),
         "job.json": read_job,
         "record.json": read_record,
         "config.json": _config,
         **dict.fromkeys(("plain.tif", "imagej.tif", "tiled.ome.tif", "a.png", "a.mrc"), _image),
+        "a.mod": lambda path: _points(imod_models.read_model(path)),
         "a.eer": _movie,
         "movies/0.tif": _movie,
         "a.gain": lambda path: read_gain(path).tolist(),
@@ -117,6 +125,8 @@ def write_samples(root):
     }.items():
         (root / f"{name}.json").write_text(to_json(content))
     _write_images(root)
+    (root / "particles.star").write_text(star_text(POINTS, "TS", GRID))
+    (root / "a.mod").write_bytes(imod_models.model_bytes(POINTS, [2, 3], GRID))
     architecture = {"name": "unet", "depth": 1, "channels": 1, "kernel": 3}
     info = ModelInfo(architecture, normalisation={"mean": 0, "std": 1}, voxel_size_angstrom=10)
     emrestore.save_model(Model(random_network(**architecture), info), root / "model.safetensors")
