@@ -15,10 +15,11 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests/scipion"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests/scipion"))
 import measures
 import sandbox
 
@@ -177,7 +178,7 @@ class Bench:
         if not (folder / ".whole").exists():
             shutil.rmtree(folder, ignore_errors=True)
             folder.mkdir(parents=True)
-            script = Path(__file__).resolve().with_name("command_inputs.py")
+            script = sandbox.ROOT / "benchmarks/command_inputs.py"
             self.engine([sandbox.ENGINE, script, self.work, folder, maker, *map(str, shape)])
             (folder / ".whole").touch()
         return folder, shape
@@ -287,8 +288,8 @@ class Bench:
         }
         return {
             name: statistics.median(
-                measured(lambda: self.engine(*line))["seconds"] for _ in range(3)
-            )  # noqa: B023
+                measured(partial(self.engine, *line))["seconds"] for _ in range(3)
+            )
             for name, line in lines.items()
         }
 
