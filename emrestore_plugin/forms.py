@@ -67,6 +67,13 @@ def read_options(protocol: Any, *groups: type[Options]) -> dict[str, Any]:
     }
 
 
+def checked_options(protocol: Any, *groups: type[Options]) -> dict[str, Any]:
+    """Do as `read_options`, and raise `UserError` for values that their group refuses."""
+    for group in groups:
+        group.from_mapping(read_options(protocol, group))
+    return read_options(protocol, *groups)
+
+
 def _typed(value: Any) -> Any:
     """Take a text field that holds only blanks as empty."""
     return value.strip() or None if isinstance(value, str) else value

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import uuid
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Sequence
 
@@ -42,6 +42,11 @@ class Offer:
 
     work: dict[str, Work] = field(default_factory=dict)
     is_open: bool = False
+
+    def also_reading(self, path: Path | str) -> Offer:
+        """Add a file that all the work depends on, such as a model."""
+        work = {n: replace(one, files=[*one.files, Path(path)]) for n, one in self.work.items()}
+        return Offer(work, self.is_open)
 
 
 class ProtEmrestoreBase(EMProtocol):
@@ -91,6 +96,10 @@ class ProtEmrestoreBase(EMProtocol):
             help="Each item takes one GPU. To use them all, give one more thread than GPUs.",
         )
         form.addParallelSection(threads=1, mpi=0)
+
+    def _define_model_field(self, form: Any, about: str) -> None:
+        field = {"pointerClass": "EmrestoreModel", "important": True, "label": "Model"}
+        form.addParam("model", params.PointerParam, help=about, **field)
 
     def _read(self, input_name: str) -> Snapshot:
         """Read the set that a form field points to."""
@@ -199,6 +208,15 @@ class ProtEmrestoreBase(EMProtocol):
                         self._defineSourceRelation(pointer, output)
             self._store(output)
 
+    def _published(self, output_name: str = "") -> dict[str, Any]:
+        """Give the items of an output set by name, and none while there is no such set."""
+        output = getattr(self, output_name or self.output_name, None)
+        return {} if output is None else read_set(output).items
+
+    def _published_count(self) -> int:
+        output = getattr(self, self.output_name, None)
+        return 0 if output is None else int(output.getSize())
+
     def _set_aside(self, ts_id: str, source: Any, message: str) -> None:
         """Note why an item failed, and put it in the failed set."""
         message = in_form_words(self, message)
@@ -256,7 +274,7 @@ class ProtEmrestoreBase(EMProtocol):
             self._taken = dict(offer.work)
             return
         for name in filter(self.hasAttribute, self.other_output_names):
-            items = read_set(getattr(self, name)).items
+            items = self._published(name)
             self._refill(name, [item for ts_id, item in items.items() if ts_id in kept])
         for note in Path(self._getExtraPath("items")).glob("*.failed"):
             note.unlink()

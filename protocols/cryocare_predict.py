@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import statistics
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from pyworkflow.object import Float
-from pyworkflow.protocol import params
 from tomo.objects import SetOfTomograms
 
 from emrestore.contract.jobs import Record, read_record
 from emrestore.contract.options.base import PredictionOptions
 from emrestore.contract.options.training import CheckOptions
-from emrestore_plugin.conversion import file_name, link_halves, read_set
+from emrestore_plugin.conversion import file_name, link_halves
 from emrestore_plugin.engine import run_engine
-from emrestore_plugin.forms import add_options, read_options
+from emrestore_plugin.forms import add_options, checked_options
 from emrestore_plugin.protocols.base import Offer, Work
 from emrestore_plugin.protocols.halves_input import ProtEmrestoreHalvesBase
 
@@ -34,27 +32,19 @@ class ProtEmrestoreCryocarePredict(ProtEmrestoreHalvesBase):
 
     def _defineParams(self, form: Any) -> None:
         self._define_halves_params(form)
-        form.addParam(
-            "model",
-            params.PointerParam,
-            pointerClass="EmrestoreModel",
-            important=True,
-            label="Model",
-            help='From "cryoCARE train" or "import model", at about the same voxel size.',
+        self._define_model_field(
+            form, 'From "cryoCARE train" or "import model", at about the same voxel size.'
         )
         add_options(form, CheckOptions, leave_out=["voxel_size_angstrom"])
         add_options(form, PredictionOptions)
         self._define_compute_params(form)
 
     def _settings(self) -> dict[str, Any]:
-        values, model = read_options(self, PredictionOptions), self.model.get()
-        PredictionOptions.from_mapping(values)
+        values, model = checked_options(self, PredictionOptions), self.model.get()
         return {**values, **self._check_settings(model), "model": model.getFileName()}
 
     def _offer(self) -> Offer:
-        pairs, model = self._offer_pairs(), Path(self.model.get().getFileName())
-        work = {i: replace(pair, files=[*pair.files, model]) for i, pair in pairs.work.items()}
-        return Offer(work, pairs.is_open)
+        return self._offer_pairs().also_reading(self.model.get().getFileName())
 
     def _process(self, name: str, work: Work) -> Any:
         links = link_halves(work.detail, Path(self._getExtraPath("halves")))
@@ -86,10 +76,9 @@ class ProtEmrestoreCryocarePredict(ProtEmrestoreHalvesBase):
 
     def records(self) -> dict[str, Record]:
         """Give the engine's record of each denoised tomogram, by tsId."""
-        output = getattr(self, self.output_name, None)
         return {
             ts_id: read_record(self._result_path(file_name(ts_id)).with_suffix(".result.json"))
-            for ts_id in ([] if output is None else read_set(output).items)
+            for ts_id in self._published()
         }
 
     def _summary(self) -> list[str]:

@@ -13,7 +13,7 @@ from emrestore.contract.options.training import CheckOptions, TrainingOptions
 from emrestore.contract.pairing import PairPaths
 from emrestore.contract.plots import snr_text
 from emrestore_plugin.conversion import link_halves, path_of
-from emrestore_plugin.forms import add_options, read_options
+from emrestore_plugin.forms import add_options, checked_options
 from emrestore_plugin.objects import EmrestoreModel
 from emrestore_plugin.protocols.base import Offer, Work
 from emrestore_plugin.protocols.halves_input import ProtEmrestoreHalvesBase
@@ -57,8 +57,7 @@ class ProtEmrestoreCryocareTrain(TrainsModel, ProtEmrestoreHalvesBase):
         self._define_compute_params(form)
 
     def _settings(self) -> dict[str, Any]:
-        values, start = read_options(self, TrainingOptions), self.start_model.get()
-        TrainingOptions.from_mapping(values)
+        values, start = checked_options(self, TrainingOptions), self.start_model.get()
         return {**values, **self._check_settings(start), "model": start and start.getFileName()}
 
     def _offer(self) -> Offer:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from emrestore.contract.options.base import PredictionOptions
 from emrestore.contract.options.sem import BlurOptions, RestorationOptions
 from emrestore.contract.psf_file import read_psf
 from emrestore_plugin.engine import run_engine
-from emrestore_plugin.forms import add_options, read_options
+from emrestore_plugin.forms import add_options, checked_options, read_options
 from emrestore_plugin.protocols.base import Offer, Work
 from emrestore_plugin.protocols.images_input import RestoresImages, pixel_size_nm
 
@@ -91,16 +90,11 @@ class ProtEmrestoreDeconvolve(RestoresImages):
             values["psf"] = Path(self.psf_file.get().strip()).expanduser()
             read_psf(values["psf"])
         BlurOptions.from_mapping(values)
-        memory = read_options(self, PredictionOptions)
-        PredictionOptions.from_mapping(memory)
-        return {**values, **memory}
+        return {**values, **checked_options(self, PredictionOptions)}
 
     def _offer(self) -> Offer:
         offer, psf = self._offer_images(), self._settings().get("psf")
-        if psf is None:
-            return offer
-        work = {name: replace(one, files=[*one.files, psf]) for name, one in offer.work.items()}
-        return Offer(work, offer.is_open)
+        return offer if psf is None else offer.also_reading(psf)
 
     def _process(self, name: str, work: Work) -> Any:
         result = self._result_file(name, "restored", work)
@@ -115,9 +109,8 @@ class ProtEmrestoreDeconvolve(RestoresImages):
         return [record for record in records if record.status == "done"]
 
     def _summary(self) -> list[str]:
-        output, records = getattr(self, self.output_name, None), self._records()
+        count, records = self._published_count(), self._records()
         notes = dict.fromkeys(note for record in records for note in record.figures["notes"])
-        count = 0 if output is None else output.getSize()
         return [f"{count} image(s) restored.", *notes, *self._failure_summary()]
 
     def _methods(self) -> list[str]:

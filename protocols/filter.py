@@ -10,7 +10,7 @@ from pwem.objects import SetOfImages
 from emrestore.contract.options.base import PredictionOptions
 from emrestore.contract.options.segmentation import FILTER_USERS, FilterSettings
 from emrestore_plugin.engine import run_engine
-from emrestore_plugin.forms import add_options, read_options
+from emrestore_plugin.forms import add_options, checked_options, read_options
 from emrestore_plugin.protocols.base import Offer, Work
 from emrestore_plugin.protocols.images_input import RestoresImages
 
@@ -49,9 +49,8 @@ class ProtEmrestoreFilter(RestoresImages):
         return {name: value for name, value in values.items() if self.evalParamCondition(name)}
 
     def _settings(self) -> dict[str, Any]:
-        memory = read_options(self, PredictionOptions)
+        memory = checked_options(self, PredictionOptions)
         FilterSettings.from_mapping(self._filter())
-        PredictionOptions.from_mapping(memory)
         return {**self._filter(), **memory, "kind": self._chosen_kind()}
 
     def _offer(self) -> Offer:
@@ -64,8 +63,7 @@ class ProtEmrestoreFilter(RestoresImages):
         return self._restored(work, result)
 
     def _summary(self) -> list[str]:
-        output = getattr(self, self.output_name, None)
-        count = 0 if output is None else output.getSize()
+        count = self._published_count()
         return [f"{count} item(s) filtered.", *self._failure_summary()]
 
     def _methods(self) -> list[str]:

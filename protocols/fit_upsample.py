@@ -9,7 +9,7 @@ from pwem.objects import SetOfMicrographs
 
 from emrestore.contract.options.fit import UpsamplingOptions
 from emrestore_plugin.engine import run_engine
-from emrestore_plugin.forms import add_options, read_options
+from emrestore_plugin.forms import add_options, checked_options
 from emrestore_plugin.protocols.base import Offer, Work
 from emrestore_plugin.protocols.fit_model import AppliesFit
 from emrestore_plugin.protocols.images_input import ImagesInput, pixel_size_nm
@@ -33,8 +33,7 @@ class ProtEmrestoreFitUpsample(AppliesFit, ImagesInput):
         self._define_compute_params(form)
 
     def _settings(self) -> dict[str, Any]:
-        values = read_options(self, UpsamplingOptions)
-        UpsamplingOptions.from_mapping(values)
+        values = checked_options(self, UpsamplingOptions)
         return {**values, **self._model_settings()}
 
     def _offer(self) -> Offer:

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from pwem.objects import SetOfImages
-from pyworkflow.protocol import params
 
 from emrestore.contract.jobs import Record, read_record
 from emrestore.contract.options.base import PredictionOptions
 from emrestore.contract.options.training import CheckOptions
 from emrestore_plugin.engine import run_engine
-from emrestore_plugin.forms import add_options, read_options
+from emrestore_plugin.forms import add_options, checked_options, read_options
 from emrestore_plugin.protocols.base import Offer, Work
 from emrestore_plugin.protocols.images_input import RestoresImages
 
@@ -34,13 +32,9 @@ class ProtEmrestoreImagePredict(RestoresImages):
     def _defineParams(self, form: Any) -> None:
         form.addSection("Input")
         self._define_images(form)
-        form.addParam(
-            "model",
-            params.PointerParam,
-            pointerClass="EmrestoreModel",
-            important=True,
-            label="Model",
-            help='From "Noise2Void train", "CARE train" or "import model". A model for images '
+        self._define_model_field(
+            form,
+            'From "Noise2Void train", "CARE train" or "import model". A model for images '
             "restores a stack plane by plane.",
         )
         add_options(form, CheckOptions, leave_out=["voxel_size_angstrom", "trust_halves"])
@@ -48,17 +42,14 @@ class ProtEmrestoreImagePredict(RestoresImages):
         self._define_compute_params(form)
 
     def _settings(self) -> dict[str, Any]:
-        values, model = read_options(self, PredictionOptions), self.model.get()
-        PredictionOptions.from_mapping(values)
+        values, model = checked_options(self, PredictionOptions), self.model.get()
         checks = read_options(self, CheckOptions)
         checks["voxel_size_angstrom"] = self.images.get().getSamplingRate() or None
         model.check_suits(CheckOptions.from_mapping(checks), self._kind())
         return {**values, **checks, "model": model.getFileName(), "kind": self._kind()}
 
     def _offer(self) -> Offer:
-        images, model = self._offer_images(), Path(self.model.get().getFileName())
-        work = {name: replace(one, files=[*one.files, model]) for name, one in images.work.items()}
-        return Offer(work, images.is_open)
+        return self._offer_images().also_reading(self.model.get().getFileName())
 
     def _process(self, name: str, work: Work) -> Any:
         result = self._result_file(name, "denoised", work)
@@ -71,10 +62,9 @@ class ProtEmrestoreImagePredict(RestoresImages):
         return [record for record in map(read_record, paths) if record.status == "done"]
 
     def _summary(self) -> list[str]:
-        output = getattr(self, self.output_name, None)
         notes = dict.fromkeys(note for one in self._records() for note in one.figures["notes"])
         advice = [_TILT_ADVICE] * (self._kind() == "tilt-series")
-        count = 0 if output is None else output.getSize()
+        count = self._published_count()
         return [f"{count} item(s) denoised.", *notes, *advice, *self._failure_summary()]
 
     def _methods(self) -> list[str]:

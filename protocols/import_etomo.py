@@ -21,7 +21,7 @@ from emrestore.contract.errors import Problems, UserError
 from emrestore.contract.options.tomography import TomogramOptions
 from emrestore_plugin.acquisition import MICROSCOPE, add_acquisition, read_acquisition
 from emrestore_plugin.conversion import Series, link
-from emrestore_plugin.forms import add_options, read_options
+from emrestore_plugin.forms import add_options, checked_options
 from emrestore_plugin.protocols.base import Offer, Work
 from emrestore_plugin.protocols.reconstructing import ProtEmrestoreReconstructingBase
 
@@ -62,8 +62,7 @@ class ProtEmrestoreImportEtomo(ProtEmrestoreReconstructingBase):
         self._define_compute_params(form)
 
     def _settings(self) -> dict[str, Any]:
-        values = read_options(self, TomogramOptions)
-        TomogramOptions.from_mapping(values)
+        values = checked_options(self, TomogramOptions)
         return {**values, "reconstruct": self.reconstruct.get()}
 
     def _offer(self) -> Offer:
@@ -147,6 +146,6 @@ class ProtEmrestoreImportEtomo(ProtEmrestoreReconstructingBase):
         return tilt_series
 
     def _summary(self) -> list[str]:
-        count = self.tilt_series.getSize() if self.hasAttribute("tilt_series") else 0
+        count = self._published_count()
         order = "Their acquisition order is the stack's, and they have no doses."
         return [f"{count} tilt series. {order}", *super()._summary()]

@@ -141,7 +141,7 @@ class ProtEmrestoreImportHalves(ProtEmrestoreBase):
         return tomograms
 
     def _summary(self) -> list[str]:
-        count = self.tomograms.getSize() if self.hasAttribute("tomograms") else 0
+        count = self._published_count()
         return [f"{count} tomogram(s) with even and odd halves.", *self._failure_summary()]
 
     def _methods(self) -> list[str]:

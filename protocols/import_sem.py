@@ -18,7 +18,7 @@ from emrestore.contract.options.images import ImageOptions
 from emrestore.contract.score_plots import length_text
 from emrestore_plugin.conversion import file_name
 from emrestore_plugin.engine import run_engine
-from emrestore_plugin.forms import add_options, in_form_words, read_options
+from emrestore_plugin.forms import add_options, checked_options, in_form_words
 from emrestore_plugin.protocols.base import Offer, ProtEmrestoreBase, Work
 
 # A set has one pixel size, and a scan's calibration varies a little with the working distance.
@@ -55,8 +55,7 @@ class ProtEmrestoreImportSem(ProtEmrestoreBase):
         add_options(form, ImageOptions)
 
     def _settings(self) -> dict[str, Any]:
-        values = read_options(self, ImageOptions)
-        ImageOptions.from_mapping(values)
+        values = checked_options(self, ImageOptions)
         return {**values, "kind": "volume" if self.slices_are_stack.get() else "images"}
 
     def _offer(self) -> Offer:

@@ -16,7 +16,7 @@ from emrestore.contract.image_names import ending_of, find_images, find_partners
 from emrestore.contract.options.segmentation import LabelOptions
 from emrestore.contract.positions import FIRST_CLASS, LABELS_ENDING, Grid, Positions, star_text
 from emrestore_plugin.conversion import link
-from emrestore_plugin.forms import add_options, read_options
+from emrestore_plugin.forms import add_options, checked_options
 from emrestore_plugin.protocols.base import Offer, Work
 from emrestore_plugin.protocols.images_input import ImagesInput
 
@@ -91,9 +91,8 @@ class LabelsInput(ImagesInput):
         add_options(form, LabelOptions, only=["positions_pixel_angstrom"], condition=files)
 
     def _label_settings(self) -> dict[str, Any]:
-        values = read_options(self, LabelOptions)
+        values = checked_options(self, LabelOptions)
         values = {name: value for name, value in values.items() if self.evalParamCondition(name)}
-        LabelOptions.from_mapping(values)
         if self.labels_from.get() == COORDINATES and values["radius"] is None:
             raise UserError("Give the particles' --radius, in voxels of these tomograms.")
         return values

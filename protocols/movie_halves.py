@@ -7,7 +7,7 @@ from typing import Any
 
 from pwem.objects import Micrograph, SetOfMicrographs, SetOfMovies
 
-from emrestore_plugin.conversion import file_name, item_id, path_of, read_set
+from emrestore_plugin.conversion import file_name, item_id, path_of
 from emrestore_plugin.protocols.base import Offer, Work
 from emrestore_plugin.protocols.movies_input import MoviesInput
 
@@ -54,8 +54,7 @@ class ProtEmrestoreMovieHalves(MoviesInput):
 
     def _keep_current(self, offer: Offer) -> None:
         super()._keep_current(offer)
-        full = getattr(self, self.output_name, None)
-        kept = [] if full is None else list(read_set(full).items.values())
+        kept = list(self._published().values())
         for name in _HALVES:
             if hasattr(self, name):
                 self._refill(name, [self._half(micrograph, name) for micrograph in kept])

@@ -10,7 +10,7 @@ from pyworkflow.protocol import params
 from emrestore.contract.errors import UserError
 from emrestore.contract.jobs import Record, read_record
 from emrestore.contract.options.halves import MovieOptions
-from emrestore_plugin.conversion import file_name, path_of, read_set
+from emrestore_plugin.conversion import file_name, path_of
 from emrestore_plugin.engine import run_engine
 from emrestore_plugin.forms import add_options, read_options
 from emrestore_plugin.protocols.base import ProtEmrestoreBase
@@ -58,9 +58,8 @@ class MoviesInput(ProtEmrestoreBase):
         # Without its record, the engine does not keep an earlier result.
         self._sum_path(name).with_suffix(".halves.json").unlink(missing_ok=True)
         files = {"input": source, "output": self._sum_path(name)}
-        return run_engine(self, "halves", name, overwrite=True, **files, **self._settings()).items[
-            0
-        ]
+        outcome = run_engine(self, "halves", name, overwrite=True, **files, **self._settings())
+        return outcome.items[0]
 
     def _sum_path(self, name: str, half: str = "") -> Path:
         return Path(
@@ -72,10 +71,9 @@ class MoviesInput(ProtEmrestoreBase):
 
     def records(self) -> dict[str, Record]:
         """Give the engine's record of each result, by name."""
-        output = getattr(self, self.output_name, None)
         return {
             name: read_record(self._sum_path(file_name(name)).with_suffix(".halves.json"))
-            for name in ([] if output is None else read_set(output).items)
+            for name in self._published()
         }
 
     def _summary(self) -> list[str]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from emrestore.contract.options.training import MaskingOptions
-from emrestore_plugin.forms import add_options, read_options
+from emrestore_plugin.forms import add_options, checked_options
 from emrestore_plugin.protocols.base import Offer
 from emrestore_plugin.protocols.training_base import Example, TrainsOnImages
 
@@ -30,8 +30,7 @@ class ProtEmrestoreNoise2voidTrain(TrainsOnImages):
         self._define_compute_params(form)
 
     def _settings(self) -> dict[str, Any]:
-        values = read_options(self, MaskingOptions)
-        MaskingOptions.from_mapping(values)
+        values = checked_options(self, MaskingOptions)
         return {
             **super()._settings(),
             **values,

@@ -13,7 +13,7 @@ from emrestore.contract.errors import UserError
 from emrestore.contract.jobs import Record, read_record
 from emrestore.contract.options.tomography import TomogramOptions
 from emrestore.contract.tilt_series import SPLIT_TITLES
-from emrestore_plugin.conversion import Series, file_name, read_set
+from emrestore_plugin.conversion import Series, file_name
 from emrestore_plugin.engine import run_engine
 from emrestore_plugin.forms import add_options, read_options
 from emrestore_plugin.protocols.base import ProtEmrestoreBase, Work, shortened
@@ -31,9 +31,8 @@ class ProtEmrestoreReconstructingBase(ProtEmrestoreBase):
         """Run the engine for one series, and describe its tomogram."""
         path = self._tomogram_path(name)
         path.with_suffix(".result.json").unlink(missing_ok=True)
-        record = run_engine(self, self.command, name, output=path, overwrite=True, **options).items[
-            0
-        ]
+        outcome = run_engine(self, self.command, name, output=path, overwrite=True, **options)
+        record = outcome.items[0]
         figures, size = record.figures, record.figures["voxel_size_angstrom"]
         with self._lock:
             earlier = getattr(self, "tomograms", None)
@@ -74,10 +73,9 @@ class ProtEmrestoreReconstructingBase(ProtEmrestoreBase):
 
     def records(self) -> dict[str, Record]:
         """Give the engine's record of each tomogram, by tsId."""
-        output = getattr(self, "tomograms", None)
         return {
             ts_id: read_record(self._tomogram_path(file_name(ts_id)).with_suffix(".result.json"))
-            for ts_id in ([] if output is None else read_set(output).items)
+            for ts_id in self._published("tomograms")
         }
 
     def _halves_text(self) -> str:

@@ -14,9 +14,9 @@ from emrestore.contract.image_names import find_partners, no_partner
 from emrestore.contract.jobs import Record, read_record
 from emrestore.contract.options.scoring import MeasureOptions
 from emrestore.contract.score_plots import score_text
-from emrestore_plugin.conversion import Series, file_name, read_set
+from emrestore_plugin.conversion import Series, file_name
 from emrestore_plugin.engine import run_engine
-from emrestore_plugin.forms import add_options, read_options
+from emrestore_plugin.forms import add_options, checked_options
 from emrestore_plugin.protocols.base import Offer, Work
 from emrestore_plugin.protocols.images_input import ImagesInput, pixel_size_nm
 
@@ -43,8 +43,7 @@ class ProtEmrestoreScore(ImagesInput):
         form.addParallelSection(threads=1, mpi=0)
 
     def _settings(self) -> dict[str, Any]:
-        values = read_options(self, MeasureOptions)
-        MeasureOptions.from_mapping(values)
+        values = checked_options(self, MeasureOptions)
         return {**values, "kind": "volume" if self._kind() == "volume" else "images"}
 
     def _offer(self) -> Offer:
@@ -85,10 +84,9 @@ class ProtEmrestoreScore(ImagesInput):
 
     def records(self) -> dict[str, Record]:
         """Give the engine's record of each score, by name."""
-        output = getattr(self, self.output_name, None)
         return {
             name: read_record(next(Path(self._getExtraPath(file_name(name))).glob("*.score.json")))
-            for name in ([] if output is None else read_set(output).items)
+            for name in self._published()
         }
 
     def compared(self, name: str) -> tuple[Path, Path]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import shutil
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +23,7 @@ from emrestore.contract.overlays import class_lines
 from emrestore.contract.positions import POSITIONS_ENDING, Positions
 from emrestore_plugin.conversion import file_name, path_of, read_set
 from emrestore_plugin.engine import run_engine
-from emrestore_plugin.forms import add_options, read_options
+from emrestore_plugin.forms import add_options, checked_options
 from emrestore_plugin.protocols.base import Offer, Work, shortened
 from emrestore_plugin.protocols.images_input import pixel_size_nm
 from emrestore_plugin.protocols.labels_input import NO_LABELS, LabelsInput
@@ -45,14 +44,7 @@ class ProtEmrestoreSegment(LabelsInput):
         form.addSection("Input")
         about = "Tomograms, stacks or micrographs, restored as those in training were."
         self._define_images(form, pointerClass="SetOfTomograms,SetOfMicrographs", help=about)
-        form.addParam(
-            "model",
-            params.PointerParam,
-            pointerClass="EmrestoreModel",
-            important=True,
-            label="Model",
-            help='From "segment train" or "import model".',
-        )
+        self._define_model_field(form, 'From "segment train" or "import model".')
         add_options(form, LabelOptions, only=["zero_background"])
         add_options(form, DetectionOptions)
         add_options(form, HoldOutOptions, leave_out=["hold_out"])
@@ -70,10 +62,9 @@ class ProtEmrestoreSegment(LabelsInput):
         self._define_compute_params(form)
 
     def _segment_settings(self) -> dict[str, Any]:
-        values, model = read_options(self, DetectionOptions), self.model.get()
-        memory, allowed = read_options(self, PredictionOptions), self.allow_other_voxel_size.get()
-        DetectionOptions.from_mapping(values)
-        PredictionOptions.from_mapping(memory)
+        values, model = checked_options(self, DetectionOptions), self.model.get()
+        memory = checked_options(self, PredictionOptions)
+        allowed = self.allow_other_voxel_size.get()
         checks = CheckOptions(self.images.get().getSamplingRate() or None, allowed)
         model.check_suits(checks, self._kind(), "segment")
         values.update(allow_other_voxel_size=allowed, zero_background=self.zero_background.get())
@@ -90,10 +81,7 @@ class ProtEmrestoreSegment(LabelsInput):
         return {**self._segment_settings(), "score": self._score_settings()}
 
     def _offer(self) -> Offer:
-        images = self._with_labels(self._offer_images())
-        model = Path(self.model.get().getFileName())
-        work = {name: replace(one, files=[*one.files, model]) for name, one in images.work.items()}
-        return Offer(work, images.is_open)
+        return self._with_labels(self._offer_images()).also_reading(self.model.get().getFileName())
 
     def _process(self, name: str, work: Work) -> Any:
         mask = self._result_file(name, "mask", work)
@@ -184,10 +172,9 @@ class ProtEmrestoreSegment(LabelsInput):
 
     def records(self) -> dict[str, Record]:
         """Give the engine's record of each item, by name."""
-        output = getattr(self, self.output_name, None)
         return {
             name: read_record(Path(self._getExtraPath(f"{file_name(name)}_mask.result.json")))
-            for name in ([] if output is None else read_set(output).items)
+            for name in self._published()
         }
 
     def score_record(self, name: str) -> Path | None:

@@ -17,7 +17,7 @@ from emrestore.contract.options.training import CheckOptions, TrainingOptions
 from emrestore.contract.plots import noise_text
 from emrestore_plugin.conversion import file_name, link
 from emrestore_plugin.engine import run_engine
-from emrestore_plugin.forms import add_options, read_options
+from emrestore_plugin.forms import add_options, checked_options, read_options
 from emrestore_plugin.objects import EmrestoreModel
 from emrestore_plugin.protocols.base import Offer, ProtEmrestoreBase, Work
 from emrestore_plugin.protocols.images_input import ImagesInput
@@ -112,8 +112,7 @@ class TrainsOnImages(TrainsModel, ImagesInput):
         add_options(form, CheckOptions, leave_out=["voxel_size_angstrom", *leave_out])
 
     def _settings(self) -> dict[str, Any]:
-        values, start = read_options(self, TrainingOptions), self.start_model.get()
-        TrainingOptions.from_mapping(values)
+        values, start = checked_options(self, TrainingOptions), self.start_model.get()
         checks = read_options(self, CheckOptions)
         checks["voxel_size_angstrom"] = self.images.get().getSamplingRate() or None
         if start is not None:

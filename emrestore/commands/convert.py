@@ -45,9 +45,8 @@ def run(options: ConvertOptions, outcome: Outcome) -> None:
 
 def _convert(image: Image, path: Path) -> dict[str, Any]:
     labels = [FROM_THE_TOP] * image.files[0].starts_at_top + [f"emrestore {__version__}: imported"]
-    labels += [bar_label(image.bar_rows)] * bool(image.bar_rows) + [EIGHT_BITS] * image.files[
-        0
-    ].has_8_bits
+    labels += [bar_label(image.bar_rows)] * bool(image.bar_rows)
+    labels += [EIGHT_BITS] * image.files[0].has_8_bits
     shape = (image.shape[0], *image.files[0].shape[1:])
     dtype = np.dtype(_TYPES.get(image.dtype.name, "float32"))
     layout = Layout.new(

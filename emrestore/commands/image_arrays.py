@@ -8,7 +8,7 @@ import numpy as np
 
 from emrestore.commands.arrays import Array, ArrayOptions, Denoised, ModelSource, load_model
 from emrestore.commands.image_session import Restoration, train_on_scenes
-from emrestore.commands.scenes import Named, Pairing, Scene
+from emrestore.commands.scenes import Pairing, Scene, named_stack
 from emrestore.contract.errors import UserError
 from emrestore.contract.options.training import MaskingOptions
 from emrestore.learning.model import Model
@@ -113,14 +113,3 @@ def _scene(
         odd=None if odd is None else named_stack(odd, f"odd{suffix}"),
         targets=() if target is None else (named_stack(target, f"target{suffix}"),),
     )
-
-
-def named_stack(values: Any, name: str) -> Named:
-    """View an image or a stack as `(z, y, x)`, and refuse anything else."""
-    array = np.asarray(values)
-    if array.ndim not in (2, 3) or not array.size or array.dtype.kind not in "biuf":
-        raise UserError(
-            f"{name} must be a real (y, x) or (z, y, x) array, not {array.dtype} of shape "
-            f"{array.shape}."
-        )
-    return Named(array.reshape(-1, *array.shape[-2:]), name)

@@ -19,7 +19,7 @@ from emrestore.contract.options.images import ImageOptions
 from emrestore.contract.options.sem import MAX_SCANS, PsfOptions
 from emrestore.contract.psf_file import FORMAT_VERSION
 from emrestore.contract.psf_plots import blur_text, noise_text
-from emrestore.contract.volumes import describe
+from emrestore.contract.volumes import centred, describe
 from emrestore.io.atomic import write_bytes
 from emrestore.io.images import Image
 
@@ -77,7 +77,7 @@ def _read_scans(images: Sequence[Image]) -> tuple[list[str], list[NDArray[np.flo
     most = min(_MAX_PIXELS, _MAX_PIXELS_IN_ALL // count)
     height = min(shape[0], max(math.isqrt(most), most // shape[1]))
     sides = height, min(shape[1], most // height)
-    box = [slice((size - side) // 2, (size + side) // 2) for size, side in zip(shape, sides)]
+    box = centred(shape, sides)
     if sides != shape:
         log.info("Measuring the middle %s pixels.", describe(sides))
     names, scans = [], []

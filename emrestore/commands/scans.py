@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from emrestore.commands.progress import Meter, log
+from emrestore.commands.scenes import named_stack
 from emrestore.contract.errors import UserError
 from emrestore.contract.options.base import DeviceOptions, Options, PredictionOptions
 from emrestore.contract.options.images import ImageOptions
@@ -169,16 +170,10 @@ def deconvolve_image(
 ) -> NDArray[np.float32]:
     """Remove the blur and the noise of a `(y, x)` image, or of a `(z, y, x)` stack's slices."""
     settings = ScanSettings(_ArrayOptions.from_mapping({"psf": psf, **options}))
-    array = np.asarray(image)
-    if array.ndim not in (2, 3) or not array.size or array.dtype.kind not in "biuf":
-        raise UserError(
-            f"The image must be a real (y, x) or (z, y, x) array, not {array.dtype} of shape "
-            f"{array.shape}."
-        )
-    stack = array.reshape(-1, *array.shape[-2:])
+    stack = named_stack(image, "The image").stack
     scan = settings.scan(stack, "The image", ImageOptions(pixel_size_nm).pixel_size_nm)
     result = np.empty(stack.shape, np.float32)
     for box, values in scan.pieces():
         result[box] = values
     scan.figures()
-    return result.reshape(array.shape)
+    return result.reshape(np.shape(image))

@@ -1,7 +1,9 @@
 """The images that Noise2Void and CARE are given, from files or from arrays."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
 
 from emrestore.contract.errors import UserError
 from emrestore.contract.volumes import Volume, describe
@@ -46,3 +48,14 @@ class Scene(Named):
             f"{self.name} is {describe(self.stack.shape)} but {other.name} is "
             f"{describe(other.stack.shape)}. {way_out}"
         )
+
+
+def named_stack(values: Any, name: str) -> Named:
+    """View an image or a stack as `(z, y, x)`, and refuse anything else."""
+    array = np.asarray(values)
+    if array.ndim not in (2, 3) or not array.size or array.dtype.kind not in "biuf":
+        raise UserError(
+            f"{name} must be a real (y, x) or (z, y, x) array, not {array.dtype} of shape "
+            f"{array.shape}."
+        )
+    return Named(array.reshape(-1, *array.shape[-2:]), name)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from emrestore.commands.arrays import Array, ModelSource, load_model
 from emrestore.commands.filter import pieces
-from emrestore.commands.image_arrays import named_stack
+from emrestore.commands.scenes import named_stack
 from emrestore.commands.segment_session import Segmented, segment_stack, train_segmenter
 from emrestore.contract.errors import UserError
 from emrestore.contract.options.segmentation import FilterArrayOptions, SegmentArrayOptions

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from emrestore.contract import plots
 from emrestore.contract.image_names import IMAGE_ENDING, OUR_FIGURES
 from emrestore.contract.jobs import Record
+from emrestore.contract.volumes import centred
 from emrestore.io.images.files import ImageFile
 from emrestore.io.images.image import open_file
 
@@ -61,9 +62,7 @@ def _figure(png: Path | io.BytesIO) -> str:
 
 def _detail(file: ImageFile) -> NDArray[Any]:
     """Cut out the middle. Shrinking the whole would hide the noise, and what became of it."""
-    starts = [max(0, (size - _DETAIL_SIDE) // 2) for size in file.shape[1:]]
-    sides = (slice(s, min(n, s + _DETAIL_SIDE)) for s, n in zip(starts, file.shape[1:]))
-    return file.grey(file.shape[0] // 2, *sides)
+    return file.grey(file.shape[0] // 2, *centred(file.shape[1:], (_DETAIL_SIDE,) * 2))
 
 
 def _binned(file: ImageFile) -> NDArray[Any]:

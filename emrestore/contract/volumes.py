@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Protocol, Tuple
+from typing import Any, Iterable, Protocol, Tuple
 
 Shape = Tuple[int, ...]
 Box = Tuple[slice, ...]
@@ -31,6 +31,11 @@ def box_shape(box: Box) -> Shape:
 def relative(inner: Box, outer: Box) -> Box:
     """Express a box in the coordinates of another that holds it."""
     return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(inner, outer))
+
+
+def centred(shape: Shape, sides: Iterable[int]) -> Box:
+    """Give the box in the middle of a volume that has these sides, or else the volume's own."""
+    return tuple(slice(max(0, n - m) // 2, min(n, (n + m) // 2)) for n, m in zip(shape, sides))
 
 
 def grown(box: Box, margin: int, shape: Shape, stride: int = 1) -> Box:

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from emrestore.contract.errors import UserError
-from emrestore.contract.volumes import Box, Shape, Volume, box_shape, relative
+from emrestore.contract.volumes import Box, Shape, Volume, box_shape, centred, relative
 from emrestore.learning.planes import Array, Plane, finest_detail
 from emrestore.learning.windows import LEAST_SIDE
 from emrestore.sem.registration import Registration, contrast_ratio, overlap, register, shifted
@@ -31,10 +31,7 @@ class Match:
     def __init__(self, fixed: Plane, moving: Plane) -> None:
         self.fixed, self.moving = fixed, moving
         self._shape = tuple(map(min, fixed.shape, moving.shape))
-        self._middle = tuple(
-            slice(max(0, size - _MIDDLE_SIDE) // 2, min(size, (size + _MIDDLE_SIDE) // 2))
-            for size in self._shape
-        )
+        self._middle = centred(self._shape, (_MIDDLE_SIDE,) * 2)
         self.found: Registration = register(fixed.read(self._middle), moving.read(self._middle))
         #: The shift, to the nearest whole pixel.
         self.steps = [round(part) * self.found.registered for part in self.found.shift]

@@ -1,6 +1,5 @@
 """A measured PSF as the content of its file, and as a picture."""
 
-import io
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +9,7 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
 from emrestore.contract import plots, psf_plots
+from emrestore.quality.pictures import png_of
 from emrestore.sem.blur import AIRY_SIGMA
 from emrestore.sem.edges import Edges
 from emrestore.sem.psf import MeasuredPsf, by_direction
@@ -115,9 +115,7 @@ def psf_png(name: str, image: Image, psf: MeasuredPsf, fields: Mapping[str, Any]
     axes.set(title="Edges", xticks=[], yticks=[])
     axes.legend(loc="upper center", bbox_to_anchor=(0.5, 0), ncols=2, frameon=False)
     psf_plots.plot_fits(panels.values(), fields)
-    png = io.BytesIO()
-    figure.savefig(png, format="png", pil_kwargs={"compress_level": 1})
-    return png.getvalue()
+    return png_of(figure)
 
 
 def _ends(edges: Edges) -> list[Image]:

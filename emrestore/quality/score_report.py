@@ -1,6 +1,5 @@
 """The picture that goes with a score."""
 
-import io
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +7,8 @@ from matplotlib.figure import Figure
 
 from emrestore.contract.plots import contrast_limits
 from emrestore.contract.score_plots import plot_correlation, score_text
+from emrestore.contract.volumes import centred
+from emrestore.quality.pictures import png_of
 from emrestore.quality.scores import Comparison
 
 _MOST_SIDE = 768
@@ -15,8 +16,7 @@ _MOST_SIDE = 768
 
 def score_png(name: str, pair: Comparison, figures: Mapping[str, Any], origin: str) -> bytes:
     """Draw the middle of the input, the reference and their difference, and the curve."""
-    sides = zip(pair.shape, (1, _MOST_SIDE, _MOST_SIDE))
-    box = tuple(slice(max(0, (n - m) // 2), min(n, (n + m) // 2)) for n, m in sides)
+    box = centred(pair.shape, (1, _MOST_SIDE, _MOST_SIDE))
     values, reference = (block[0] for block in pair.read(box))
     values = values * figures["scale"] + figures["offset"]
     low, high = contrast_limits(reference)
@@ -30,6 +30,4 @@ def score_png(name: str, pair: Comparison, figures: Mapping[str, Any], origin: s
         panels[title].imshow(image, **style)
         panels[title].set(title=title, xticks=[], yticks=[])
     plot_correlation(panels["curve"], figures)
-    png = io.BytesIO()
-    figure.savefig(png, format="png", dpi=110)
-    return png.getvalue()
+    return png_of(figure, dpi=110)

@@ -11,7 +11,7 @@ import scipy  # Its parts load on first use, after the inputs are checked.
 from numpy.typing import NDArray
 
 from emrestore.contract.errors import UserError
-from emrestore.contract.volumes import Box, Shape, Volume, grown
+from emrestore.contract.volumes import Box, Shape, Volume, box_shape, grown, relative
 
 SSIM_WINDOW = 7
 THRESHOLDS = (0.5, 0.143)
@@ -56,7 +56,7 @@ def score(
         wide = wide if dimensions == 3 else (box[0], *wide[1:])
         values, reference = pair.read(wide)
         values = values * scale + offset
-        inner = tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(box, wide))
+        inner = relative(box, wide)
         squares += float(np.square(values[inner] - reference[inner]).sum())
         if dimensions == 2:
             values, reference = values[0], reference[0]
@@ -112,7 +112,7 @@ def _moments(pair: Comparison) -> tuple[NDArray[Any], NDArray[Any], tuple[float,
 def _fourier_correlation(pair: Comparison, dimensions: int) -> tuple[NDArray[Any], NDArray[Any]]:
     """Correlate rings or shells, with the spectra of all blocks summed."""
     boxes = list(_blocks(pair.shape, _SPECTRUM_BLOCKS[dimensions]))
-    shape = tuple(side.stop - side.start for side in boxes[0])
+    shape = box_shape(boxes[0])
     count = min(_MOST_SHELLS, sorted(shape)[-2] // 2)
     axes = [*map(scipy.fft.fftfreq, shape[:-1]), scipy.fft.rfftfreq(shape[-1])]
     radius = np.sqrt(sum(np.square(axis, dtype=np.float32) for axis in np.ix_(*axes)))

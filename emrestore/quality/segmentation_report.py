@@ -1,6 +1,5 @@
 """The pictures that go with a segmentation and with its score."""
 
-import io
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from emrestore.contract import overlays
 from emrestore.contract.plots import contrast_limits, plot_curve
 from emrestore.contract.positions import Positions
 from emrestore.contract.volumes import Box, Shape, Volume
+from emrestore.quality.pictures import png_of
 
 _MOST_SIDE = 1024
 _VERDICTS = {"missed": overlays.MISSED, "found": overlays.HIT, "false": overlays.FALSE}
@@ -42,7 +42,7 @@ def segmentation_png(
         ring = overlays.rings(own, 0, box[0].start, figures["axes"] == 3)
         picture.plot(*ring, color=overlays.class_colour(index), linewidth=0.8)
     plot_curve(loss, curve)
-    return _png(figure)
+    return png_of(figure, dpi=110)
 
 
 def comparison_png(
@@ -80,7 +80,7 @@ def comparison_png(
         handles=keys, ncols=3, frameon=False, loc="upper center", bbox_to_anchor=(0.5, 0)
     )
     overlays.plot_precision_recall(curves, figures)
-    return _png(figure)
+    return png_of(figure, dpi=110)
 
 
 def _show(axes: Any, stack: Volume | None, shape: Shape, points: Positions, origin: str) -> Box:
@@ -105,9 +105,3 @@ def _show(axes: Any, stack: Volume | None, shape: Shape, points: Positions, orig
 def _lay(axes: Any, image: Any, shape: Shape, origin: str, **style: Any) -> None:
     rows = (-0.5, shape[1] - 0.5)[:: 1 if origin == "lower" else -1]
     axes.imshow(image, origin=origin, extent=(-0.5, shape[2] - 0.5, *rows), **style)
-
-
-def _png(figure: Figure) -> bytes:
-    png = io.BytesIO()
-    figure.savefig(png, format="png", dpi=110, pil_kwargs={"compress_level": 3})
-    return png.getvalue()

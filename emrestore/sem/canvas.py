@@ -8,7 +8,7 @@ import torch
 from scipy import fft, ndimage
 from torch import Tensor
 
-from emrestore.contract.volumes import Box, Shape
+from emrestore.contract.volumes import Box, Shape, centred
 from emrestore.sem.noise import NoiseModel
 from emrestore.sem.registration import Image
 from emrestore.sem.spectra import Spectra, noise_colour
@@ -86,7 +86,7 @@ def canvas_shape(shape: Shape, border: int) -> Shape:
 
 def inside(shape: Shape, canvas: Shape) -> Box:
     """Give the place of an image on its canvas."""
-    return tuple(slice((n - size) // 2, (n + size) // 2) for size, n in zip(shape, canvas))
+    return centred(canvas, shape)
 
 
 def on_canvas(image: Tensor, canvas: Shape) -> Tensor:

@@ -9,7 +9,7 @@ import numpy as np
 import scipy  # Its parts load on first use, after the inputs are checked.
 from numpy.typing import NDArray
 
-from emrestore.contract.volumes import Box, Shape
+from emrestore.contract.volumes import Box, Shape, centred
 
 Image = NDArray[Any]
 Shift = tuple[float, float]
@@ -39,7 +39,7 @@ class Registration:
 
 def register(fixed: Image, moving: Image) -> Registration:
     """Find the shift between two images of one shape. Their brightness and contrast may differ."""
-    middle = tuple(slice(max(0, n - _MAX_SIDE) // 2, (n + _MAX_SIDE) // 2) for n in fixed.shape)
+    middle = centred(fixed.shape, (_MAX_SIDE,) * 2)
     fixed, moving = fixed[middle], moving[middle]
     if min(fixed.shape) < 16 or fixed.min() == fixed.max() or moving.min() == moving.max():
         return Registration((0.0, 0.0), 0.0, 0.0)

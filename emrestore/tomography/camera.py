@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from emrestore.contract.volumes import centred
+
 Image = NDArray[np.float32]
 _MOST_COMPARED = 2048
 _HOT_SIGMAS, _BLOCK = 6, 16
@@ -51,7 +53,7 @@ class GainFit:
 def fit_gain(total: Image, gain: Image) -> GainFit:
     """Compare the sum of the raw frames with a gain, in detail too fine for a specimen to have."""
     sides = [min(side, _MOST_COMPARED) // 2 * 2 for side in total.shape]
-    box = tuple(slice((n - side) // 2, (n + side) // 2) for n, side in zip(total.shape, sides))
+    box = centred(total.shape, sides)
     codes = [code for code in range(8) if turned(gain, code).shape == total.shape]
     level, shares, error = float(total[box].mean()), dict.fromkeys(codes, 0.0), np.inf
     if not level > 0:

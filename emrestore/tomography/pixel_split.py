@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from emrestore.contract.volumes import centred
 from emrestore.tomography.resampling import checkered_weight, reduce_image
 
 #: Within this range of `whiteness`, the halves' noise correlates by at most a quarter.
@@ -37,9 +38,7 @@ def whiteness(images: Iterable[Tensor]) -> float:
 
 
 def _corner_ratio(image: Tensor) -> float:
-    middle = tuple(
-        slice(max(0, (n - _SAMPLE_SIDE) // 2), (n + _SAMPLE_SIDE) // 2) for n in image.shape
-    )
+    middle = centred(image.shape, (_SAMPLE_SIDE,) * 2)
     sample = image[middle] - image[middle].mean()
     down, across = (torch.hann_window(size, device=image.device) for size in sample.shape)
     power = torch.fft.rfft2(sample * down[:, None] * across).abs() ** 2
