@@ -49,7 +49,7 @@ class Classes:
         if not self.radii:
             return int(3**axes)
         radius = core_radius(self.radii[index - 1])
-        return math.ceil(0.2 * math.pi * radius**axes * (4 / 3 if axes == 3 else 1))
+        return math.ceil(math.pi * radius**axes * (4 / 3 if axes == 3 else 1) / 3)
 
 
 def stored_classes(stored: Any) -> Classes:

@@ -70,7 +70,7 @@ class DetectionOptions(Options):
 
     min_size: Optional[int] = option(
         None,
-        "The smallest component that counts as a particle. By default it is a fifth of a "
+        "The smallest component that counts as a particle. By default it is a third of a "
         "particle's core or, if the labels were masks, 27 voxels or 9 pixels.",
         within=(1, 1e12),
         unit="voxels",
@@ -104,7 +104,8 @@ class LabelFileOptions(Options):
     labels: Tuple[Path, ...] = option(
         (),
         "Masks or positions, paired with the inputs by name. A mask has 0 for unlabelled, 1 for "
-        "the background, and 2 and up for classes. Positions are STAR files or IMOD models.",
+        "the background, and 2 and up for classes. Positions are STAR files or IMOD models. "
+        "Pick every particle of one region, since the box that holds the picks is background.",
     )
     model: Optional[Path] = option(
         None, "Apply this model instead of training. With --labels, fine-tune it first."

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import affine_grid, grid_sample
 
 from emrestore.contract.options.training import TrainingOptions
 from emrestore.contract.volumes import Shape, round_up
@@ -25,6 +26,7 @@ _SIZES = {(2, "cpu"): (160, 4), (3, "cpu"): (32, 4), (2, "cuda"): (192, 16), (3,
 _POOL_VOXELS, _VALIDATION_VOXELS = 2**21, 2**20
 _DEFAULT_BUDGET = Budget(steps=2000, seconds=270)
 _RATE = 0.02
+_TURNED_SHARE, _MOST_BLEND = 0.8, 0.5
 
 
 def _architecture(axes: int, classes: Classes, is_paper: bool) -> dict[str, Any]:
@@ -36,6 +38,22 @@ def _architecture(axes: int, classes: Classes, is_paper: bool) -> dict[str, Any]
     if is_paper:
         return {"name": "unet-classifier", "channels": 16, **sizes}
     return {"name": "pyramid-classifier", "channels": 16, "coarse_channels": 32, **sizes}
+
+
+def _turned(batch: Tensor, rng: np.random.Generator) -> Tensor:
+    """Turn most patches about z, and zoom them a little.
+
+    Nearest neighbours keep the labels whole and the noise as strong as it was.
+    """
+    count, (height, width) = len(batch), batch.shape[-2:]
+    exponents = rng.normal(0, 0.04, count) + 2j * np.pi * rng.random(count)
+    turn = np.exp(exponents * (rng.random(count) < _TURNED_SHARE))
+    matrices = np.zeros((count, 2, 3), np.float32)
+    matrices[:, 0, 0] = matrices[:, 1, 1] = turn.real
+    matrices[:, 0, 1], matrices[:, 1, 0] = -turn.imag * height / width, turn.imag * width / height
+    planes = batch.reshape(count, -1, height, width)
+    grid = affine_grid(torch.from_numpy(matrices).to(batch.device), list(planes.shape), False)
+    return grid_sample(planes, grid, "nearest", "reflection", False).reshape(batch.shape)
 
 
 class Segmentation:
@@ -93,20 +111,23 @@ class Segmentation:
         return is_due_evenly(step, fraction, curve)
 
     def draw(self, step: int) -> Tensor:
-        """Give a step's batch. Few labels are soon learnt by heart, so its grey values vary."""
+        """Give a step's batch. Few labels are soon learnt by heart, so it is turned and varied."""
         first = step % self._batches * self._batch
         pool = self._pool.at(step)
-        batch = pool[first : first + self._batch].clone()
+        batch = pool[first : first + self._batch]
         if self._is_paper:
             return batch
         rng = self._rng(_STEP_STREAM, step)
+        batch = _turned(batch, rng)
         values, each = batch[:, 0], (len(batch), *[1] * self._axes)
+        # Another patch serves as fresh noise of the right kind. Masks may tell their classes by
+        # grey value alone, which it would hide.
         gain, offset, blend = (
             torch.tensor(drawn, dtype=torch.float32, device=self._device)
             for drawn in (
                 np.exp(rng.normal(0, 0.1, each)),
                 rng.normal(0, 0.1, each),
-                rng.uniform(0, 0.0, each),
+                rng.uniform(0, _MOST_BLEND * bool(self._classes.radii), each),
             )
         )
         others = pool[torch.from_numpy(rng.integers(len(pool), size=len(batch))), 0]
@@ -185,11 +206,7 @@ class Segmentation:
             patch[0] = np.pad(self._stacks[index][box], pads, "symmetric")
             patch[1] = np.pad(outputs, pads, "symmetric")
             if not self._is_paper:
-                turned = np.flip(patch, tuple(1 + np.flatnonzero(rng.integers(2, size=3))))
-                # The missing wedge tells x from y.
-                if self._axes == 2 and sides[1] == sides[2] and rng.integers(2):
-                    turned = turned.swapaxes(2, 3)
-                patch[:] = turned.copy()
+                patch[:] = np.flip(patch, tuple(1 + np.flatnonzero(rng.integers(2, size=3))))
         return torch.from_numpy(patches).reshape(count, 2, *self._shape)
 
     def _corner(
