@@ -1,7 +1,9 @@
 """Ending well when a scheduler or the user says so."""
 
 import contextlib
+import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -38,7 +40,18 @@ def tidy_on_sigterm(last_words: str = "") -> Iterator[None]:
         signal.signal(number, signal.SIG_IGN)
         raise Terminated
 
+    def swallowed(event: Any) -> None:
+        # Python drops what a finaliser raises, so the signal must come again once that has ended.
+        if isinstance(event.exc_value, Terminated):
+            signal.signal(signal.SIGTERM, unwind)
+            threading.Timer(0.01, os.kill, (os.getpid(), signal.SIGTERM)).start()
+        else:
+            usual_hook(event)
+
     is_default = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    usual_hook, is_main = sys.unraisablehook, threading.current_thread() is threading.main_thread()
+    if is_main:
+        sys.unraisablehook = swallowed
     try:
         with handling([signal.SIGTERM] * is_default, unwind):
             yield
@@ -48,6 +61,9 @@ def tidy_on_sigterm(last_words: str = "") -> Iterator[None]:
                 log.error("%s", last_words)
             signal.raise_signal(signal.SIGTERM)
         raise
+    finally:
+        if is_main:
+            sys.unraisablehook = usual_hook
 
 
 @contextlib.contextmanager

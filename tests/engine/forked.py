@@ -13,6 +13,7 @@ import signal
 import sys
 import tempfile
 import time
+import weakref
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -172,6 +173,16 @@ def terminated_at_step(number):
 
     original, Trainer._take_step = Trainer._take_step, take_step
     session._FIRST_CHECKPOINT_SECONDS = 1e6
+
+
+def terminated_in_a_finaliser():
+    """Get SIGTERM where Python drops any exception, as the first file is about to get its name."""
+
+    def terminate(_):
+        weakref.finalize(set(), signal.raise_signal, signal.SIGTERM)
+        time.sleep(1)
+
+    _at_event("os.rename", lambda _: True, 0, terminate)
 
 
 def _at_event(name, counts, count, act):

@@ -18,13 +18,14 @@ import emrestore
 from emrestore.bindings import imod_models, relion, serialem
 from emrestore.bindings.cryocare_configs import Config
 from emrestore.bindings.imod.geometry import make_plan
-from emrestore.bindings.particles import read_star, star_text
+from emrestore.bindings.particles import read_star
 from emrestore.commands.movie_inputs import find_sources
 from emrestore.commands.reconstruct import check_plan
 from emrestore.commands.series import find_series
 from emrestore.contract.jobs import Record, read_job, read_record, to_json
 from emrestore.contract.options.halves import HalvesOptions
 from emrestore.contract.options.tomography import GeometryOptions
+from emrestore.contract.positions import star_text
 from emrestore.contract.psf_file import read_noise, read_psf
 from emrestore.contract.volumes import whole
 from emrestore.io.gains import read_gain
@@ -33,6 +34,11 @@ from emrestore.io.movies import Movie
 from emrestore.learning.model import Model, ModelInfo
 
 PIXELS = np.random.default_rng(0).integers(1, 200, (3, 16, 24), dtype=np.uint8)
+_VENDORS = {
+    "tescan": (50431, b"PixelSizeX=2e-9\r\nImageStripSize=3\r\n"),
+    "thermo": (34682, b"[Scan]\nPixelWidth=2e-9\n[Image]\nResolutionX=24\nResolutionY=13\n"),
+    "zeiss": (34118, b"0\r\n0\r\n0\r\n4.6875e-11\r\n"),
+}
 _STAR = "relion/Align/job003"
 
 
@@ -91,6 +97,7 @@ def readers(root):
         "record.json": read_record,
         "config.json": _config,
         **dict.fromkeys(("plain.tif", "imagej.tif", "tiled.ome.tif", "a.png", "a.mrc"), _image),
+        **dict.fromkeys(("tescan.tif", "thermo.tif", "zeiss.tif"), _image),
         "a.mod": lambda path: _points(imod_models.read_model(path)),
         "a.eer": _movie,
         "movies/0.tif": _movie,
@@ -156,6 +163,10 @@ def _write_images(root):
     tifffile.imwrite(root / "imagej.tif", PIXELS, imagej=True, **sizes)
     sizes = {"metadata": {"PhysicalSizeX": 2, "PhysicalSizeXUnit": "nm"}, "compression": "zlib"}
     tifffile.imwrite(root / "tiled.ome.tif", PIXELS[0], tile=(16, 16), **sizes)
+    for vendor, (tag, text) in _VENDORS.items():
+        extra = [(tag, "B", len(text), text, True)]
+        tifffile.imwrite(root / f"{vendor}.tif", PIXELS[0], metadata=None, extratags=extra)
+        assert open_image(root / f"{vendor}.tif").pixel_size_angstrom == 20, vendor
     PIL.Image.fromarray(PIXELS[0]).save(root / "a.png")
     write(root / "a.mrc", PIXELS.view(np.int8))
     write_eer(root / "a.eer", PIXELS > 180)

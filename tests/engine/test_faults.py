@@ -206,3 +206,12 @@ def test_sigterm_checkpoints_first(workload):
     ended = workload.start(partial(forked.terminated_at_step, 2))
     assert ended.code in (-signal.SIGTERM, 128 + signal.SIGTERM), ended.text
     assert "Resuming from step 2." in workload.check_recovery().text
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("workload", ["filter"], indirect=True)
+def test_sigterm_in_a_finaliser_is_not_lost(workload):
+    ended = workload.start(forked.terminated_in_a_finaliser)
+    assert ended.code == -signal.SIGTERM, ended.text
+    assert "stopped by SIGTERM" in ended.messages[0]
+    workload.check_recovery()
