@@ -25,6 +25,11 @@ from emrestore.io.atomic import write_bytes
 
 _CORES_A_DEVICE = 4
 _JOB_NAME = "emrestore"
+# Unless it is set to enforce a partition's limits, Slurm leaves a job that is over them waiting.
+_NEVER_STARTS = {
+    "PartitionTimeLimit": "Lower --slurm-minutes, or give another partition",
+    "PartitionConfig": "Ask for less with --sbatch or --device, or give another partition",
+}
 _TITLES = {"halves": "the half tomograms", "model": "the training", "all": "the results"}
 
 
@@ -74,15 +79,12 @@ def run_stages(
             ids.append(next(iter(submitted[stage].values())).job_id.partition("_")[0])
             after = f"{'afterok' if stage == 'model' else 'afterany'}:{ids[-1]}"
             log.info("Job %s is for %s, in %d task(s).", ids[-1], _TITLES[stage], count)
+        message = "Logs are in %s. The jobs go on without this process, until: scancel %s"
+        log.info(message, folder, " ".join(ids))
+        _wait(ids, sum(map(len, submitted.values())))
     except UserError:
         subprocess.run(["scancel", *ids], capture_output=True, check=False)
         raise
-    log.info(
-        "Logs are in %s. The jobs go on without this process, until: scancel %s",
-        folder,
-        " ".join(ids),
-    )
-    _wait(ids, sum(map(len, submitted.values())))
     # Listing the folder refreshes a network file system's view of what the nodes wrote.
     written = os.listdir(folder)
     for stage, jobs in submitted.items():
@@ -200,20 +202,28 @@ def _submit(
 
 def _wait(ids: Sequence[str], tasks: int) -> None:
     """Wait by squeue, since submitit's own way needs an accounting database."""
-    began = time.monotonic()
+    began, ask = time.monotonic(), ("squeue", "-h", "-a", "-r", "-u", getpass.getuser())
     with Meter("Slurm") as meter:
         while True:
             time.sleep(min(20, 0.5 + (time.monotonic() - began) / 20))
             try:
-                rows = _ask("squeue", "-h", "-a", "-r", "-u", getpass.getuser(), "-o", "%F %T")
+                rows = [line.split("|", 3) for line in _ask(*ask, "-o", "%F|%T|%P|%r")]
             except UserError as error:
                 log.warning("%s Trying again.", error)
                 continue
-            states = [state for job, state in map(str.split, rows) if job in ids]
-            if not states:
+            if not (own := [row[1:] for row in rows if row[0] in ids]):
                 return
-            text = f"{states.count('RUNNING')} running, {states.count('PENDING')} waiting"
-            meter.describe(1 - len(states) / tasks, text)
+            waiting = [(partition, why) for state, partition, why in own if state == "PENDING"]
+            for partition, why in waiting:
+                # Of several partitions, the reason is that of only one.
+                if why in _NEVER_STARTS and "," not in partition:
+                    raise UserError(
+                        f"Slurm would never start the job in {partition} ({why}), so it was "
+                        f"cancelled. {_NEVER_STARTS[why]}."
+                    )
+            reasons = "".join(f", {why}" for why in sorted({why for _, why in waiting} - {"None"}))
+            text = f"{len(own) - len(waiting)} running, {len(waiting)} waiting{reasons}"
+            meter.describe(1 - len(own) / tasks, text)
 
 
 def _ask(*words: str) -> list[str]:

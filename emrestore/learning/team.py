@@ -68,6 +68,10 @@ class SharedGradients:
 
     def average(self, loss: Tensor) -> Tensor:
         """Average the gradients over the ranks, and give the average of their losses."""
+        for weight in self._wrapper.parameters():
+            # The wrapper warns of strides that differ, even along an axis of length 1.
+            if weight.grad is not None and weight.grad.stride() != weight.stride():
+                weight.grad = torch.empty_like(weight).copy_(weight.grad)
         with _contact():
             weights = self._wrapper()
             torch.autograd.backward(weights, [torch.zeros_like(one) for one in weights])

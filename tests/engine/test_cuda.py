@@ -2,7 +2,7 @@ import mrcfile
 import numpy as np
 import pytest
 import torch
-from helpers import CRYOCARE, scene
+from helpers import CRYOCARE, scene, write_pair
 from tilt_scenes import write_project
 
 import emrestore
@@ -90,3 +90,15 @@ def test_reconstruction_agrees_with_the_cpu(tilt, tmp_path, monkeypatch):
         emrestore.reconstruct(tmp_path, tmp_path / f"{device}.mrc", device=device, split="pixels")
     on_cpu, on_gpu = (mrcfile.read(tmp_path / f"{device}_odd.mrc") for device in ("cpu", "cuda"))
     assert abs(on_cpu - on_gpu).max() < 0.01 * on_cpu.std()
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
+def test_two_gpus_train_together_and_share_the_items(tmp_path):
+    even, odd, truth = pair = scene((64, 128, 128))
+    for name in "ABCD":
+        write_pair(tmp_path, name, pair)
+    outcome = emrestore.denoise(tmp_path, tmp_path, tmp_path / "out", steps=500, device="cuda:0,1")
+    assert outcome.model.figures["ranks"] == 2
+    for name in "ABCD":
+        result = mrcfile.read(tmp_path / f"out/{name}_denoised.mrc")
+        assert true_snr_db(result, truth) > true_snr_db((even + odd) / 2, truth) + 5
