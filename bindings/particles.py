@@ -24,6 +24,7 @@ from emrestore.contract.positions import (
     Positions,
 )
 from emrestore.contract.text import read_text
+from emrestore.contract.volumes import describe
 
 _PIXEL_SIZES = (
     "rlnTomoTiltSeriesPixelSize",
@@ -43,6 +44,8 @@ class StarPositions:
     columns: dict[str, list[str]]
     #: The grid that our own files state.
     grid: Grid | None
+    #: The name that the rows state. `name` is the file's own, if it holds one item.
+    stated_name: str = ""
 
     def on(self, grid: Grid | None, pixel_size_angstrom: float | None) -> Positions:
         """Give the positions in a grid's voxels, given the pixel size of plain coordinates."""
@@ -56,6 +59,11 @@ class StarPositions:
         elif self._has(PLAIN_COLUMNS[1:]):
             if not self._has(PLAIN_COLUMNS) and grid and grid.shape[0] > 1:
                 raise UserError(f"{self.path} has no rlnCoordinateZ, which a stack needs.")
+            if self.grid and grid and not (is_own or pixel_size_angstrom):
+                raise UserError(
+                    f"{self.path} was written for {describe(self.grid.shape)} pixels, and the "
+                    f"image has {describe(grid.shape)}. Give its --positions-pixel-angstrom."
+                )
             points = self._numbers(PLAIN_COLUMNS) * self._scale(size, pixel_size_angstrom)
         else:
             raise UserError(
@@ -144,6 +152,7 @@ def read_star(path: Path) -> list[StarPositions]:
             _item_name(name) if len(groups) > 1 else stem_of(path),
             {key: [row[key] for row in rows] for key in rows[0]},
             grid or None,
+            _item_name(name),
         )
         for name, rows in groups.items()
     ]

@@ -58,6 +58,8 @@ def pair_labels(labels: Sequence[Labels], names: Sequence[str]) -> list[Labels |
     """Give each input its labels, by name. A STAR file may also name images that are not there."""
     problems, paired = Problems(), list[Labels | None]([None] * len(names))
     partners = find_partners([one.name for one in labels], names)
+    stated = [one.stated_name if isinstance(one, StarPositions) else one.name for one in labels]
+    partners = [b if a is None else a for a, b in zip(partners, find_partners(stated, names))]
     used = {one.path for one, index in zip(labels, partners) if index is not None}
     for one, index in zip(labels, partners):
         if index is None:

@@ -29,6 +29,8 @@ from emrestore.quality.overlap import overlap_figures
 
 # Data whose roughness differs by this factor from the training data's were treated otherwise.
 _OTHER_ROUGHNESS = 1.3
+# Pure noise stays within this skewness, in all but tiny volumes.
+_CLEAR_SKEW = 0.08
 # Below this, a class is found little more often where it is than where it is not.
 _LEAST_LEAD = 0.3
 
@@ -147,13 +149,9 @@ def segment_stack(
             "particles": len(kept[-1]),
             "radius": float(np.median(kept[-1].radii)) if len(kept[-1]) else None,
         }
-    notes, ratio = [], values.roughness / (model.info.classes or {})["roughness"]
-    if not 1 / _OTHER_ROUGHNESS < ratio < _OTHER_ROUGHNESS:
-        notes.append(
-            f"It is {'noisier' if ratio > 1 else 'smoother'} than the data that the model learnt "
-            "from, so the result may be poor. Restore both alike, or train on data like it."
-        )
-        log.warning("%s: %s", name, notes[0])
+    notes = _differences(values, model.info.classes or {})
+    for note in notes:
+        log.warning("%s: %s", name, note)
     summary = "; ".join(
         f"class {number}: {one['particles']} objects, {one['voxels'] / math.prod(shape):.1%} of it"
         for number, one in by_class.items()
@@ -162,6 +160,23 @@ def segment_stack(
     figures |= {"shape": shape, "voxel_size_angstrom": voxel_size_angstrom}
     figures["device"] = describe_device(device)
     return Segmented(mask, Positions.joined(kept), Positions.joined(found), model, figures)
+
+
+def _differences(values: Standardised, learnt: Mapping[str, Any]) -> list[str]:
+    """Say how a stack differs from those that a model was trained on."""
+    notes, ratio = [], values.roughness / learnt["roughness"]
+    if not 1 / _OTHER_ROUGHNESS < ratio < _OTHER_ROUGHNESS:
+        notes.append(
+            f"It is {'noisier' if ratio > 1 else 'smoother'} than the data that the model learnt "
+            "from, so the result may be poor. Restore both alike, or train on data like it."
+        )
+    low, high = sorted((values.skew, learnt["skew"]))
+    if low < -_CLEAR_SKEW and high > _CLEAR_SKEW:
+        notes.append(
+            "Its contrast looks inverted, against the data that the model learnt from. If it is, "
+            "the result is wrong: invert it, or train on data like it."
+        )
+    return notes
 
 
 def _above(chances: Volume, level: int, box: Box) -> NDArray[np.uint8]:

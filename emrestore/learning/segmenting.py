@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from scipy import ndimage
 from skimage.filters import threshold_otsu
 
 from emrestore.contract.errors import UserError
@@ -35,11 +36,12 @@ class Standardised:
 
     def __init__(self, stack: Volume, name: str) -> None:
         self.shape, self._plane = tuple(stack.shape), Plane(stack, None, name)
-        pairs = []
+        pairs, smooth = [], []
         for box in sample_boxes(self.shape):
             rows = self._plane.read(box).astype(np.float64)
             varies = rows[..., 1:] != rows[..., :-1]
             pairs.append([rows[..., 1:][varies], rows[..., :-1][varies]])
+            smooth.append(ndimage.uniform_filter(rows, (1, 5, 5))[..., 1:][varies][::7])
         values = np.concatenate(pairs, axis=1)
         if not values.size:
             raise UserError(f"{name} is constant, so there is nothing to segment.")
@@ -47,6 +49,11 @@ class Standardised:
         self._mean, self._std = float(values.mean()), float(values.std()) or 1.0
         #: How much neighbours differ. It tells raw data from restored.
         self.roughness = float((values[0] - values[1]).std() / self._std)
+        means = np.concatenate(smooth)
+        means = means.clip(*np.percentile(means, (0.5, 99.5)))
+        means -= means.mean()
+        #: The skewness of local means. It is negative where objects are dark.
+        self.skew = float(((means / (means.std() or 1)) ** 3).mean())
 
     def __getitem__(self, box: Box) -> Array:
         values = self._plane.read(box)

@@ -102,3 +102,14 @@ def test_two_gpus_train_together_and_share_the_items(tmp_path):
     for name in "ABCD":
         result = mrcfile.read(tmp_path / f"out/{name}_denoised.mrc")
         assert true_snr_db(result, truth) > true_snr_db((even + odd) / 2, truth) + 5
+
+
+def test_a_segmenter_from_the_gpu_and_diffusion_agree_with_the_cpu():
+    even, _, truth = scene((64, 128, 128))
+    labels = 1 + (truth < -1)
+    gpu = emrestore.segment_image(truth, labels, volume=True, steps=300, device="cuda")
+    assert (gpu.mask == labels).mean() > 0.9
+    cpu = emrestore.segment_image(truth, model=gpu.model, device="cpu")
+    assert (cpu.mask != gpu.mask).mean() < 1e-3
+    on_cpu, on_gpu = (emrestore.filter_image(even, volume=True, device=d) for d in ("cpu", "cuda"))
+    assert (on_cpu - on_gpu).std() < 1e-3 * on_cpu.std()

@@ -65,6 +65,16 @@ def test_one_star_file_labels_several_tomograms_by_name(tmp_path):
     paired = pair_labels(found, ["TS_02_denoised", "TS_03_denoised", "TS_01_denoised"])
     assert [one and one.on(GRID, None).points[0, 0] for one in paired] == [2, None, 1]
     assert pair_labels(found, ["TS_09_denoised"])[0].name == "TS_09"
+    lone = star(tmp_path, f"rlnTomoName {PLAIN}", "TS_03 3 3 3")
+    assert pair_labels(lone, ["TS_02_denoised", "TS_03_denoised"]) == [None, *lone]
+
+
+def test_flat_positions_are_not_put_on_another_binning_unasked(tmp_path):
+    (tmp_path / "a.star").write_text(star_text(Positions.at([0, 4, 6]), "a", Grid((1, 9, 9), 8)))
+    (read,), finer = read_star(tmp_path / "a.star"), Grid((1, 18, 18), 4)
+    with pytest.raises(UserError, match="written for 1×9×9 pixels"):
+        read.on(finer, None)
+    assert read.on(finer, 8).points.tolist() == [[0, 8, 12]]
 
 
 @pytest.mark.parametrize(

@@ -107,7 +107,10 @@ def test_tiles_and_grey_scale_change_nothing_and_ice_has_no_particles(picked):
     ice = np.random.default_rng(0).normal(size=SHAPE)
     empty = emrestore.segment_image(ice, model=model, device="cpu")
     assert not len(empty.particles)
-    assert "noisier" in empty.figures["notes"][0]
+    assert ["noisier" in note for note in empty.figures["notes"]] == [True]
+    assert not whole.figures["notes"]
+    inverted = emrestore.segment_image(-balls(2)[0], model=model, device="cpu")
+    assert "inverted" in inverted.figures["notes"][0]
 
 
 @pytest.mark.long

@@ -12,6 +12,7 @@ from emrestore.contract.positions import Positions
 from emrestore.contract.volumes import whole
 from emrestore.learning.baselines import TIME_STEP
 from emrestore.learning.labels import Classes, Labelled, Mask, Spheres, choose_cut, survey_labels
+from emrestore.learning.methods.segmentation import _turned
 from emrestore.learning.networks.base import cropped
 from emrestore.learning.segmenting import otsu_level
 from emrestore.learning.tiling import Tiling
@@ -113,6 +114,19 @@ def test_what_lies_beyond_the_picks_is_not_taken_for_background():
     labels = Spheres(picks, (12, 60, 40), 3, Classes((1, 2), (3,)))[whole((12, 60, 40))]
     assert labels[5, 12, 18] == 1
     assert not labels[:, 26:].any()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_turned_patch_keeps_its_labels_on_their_values_and_its_discs_round(seed):
+    y, x = np.ogrid[-11.5:12, -19.5:20]
+    disc = torch.tensor(np.hypot(y, x) < 8).float().expand(4, 2, 3, 24, 40)
+    noise = torch.rand(4, 1, 3, 24, 40, generator=torch.Generator().manual_seed(seed))
+    batch = torch.cat([disc, noise, noise.round()], 1)
+    turned = _turned(batch, np.random.default_rng(seed))
+    assert torch.equal(turned[:, 2].round(), turned[:, 3])
+    assert not torch.equal(turned[:, 2], batch[:, 2])
+    assert turned[:, 0].numpy()[..., np.hypot(y, x) < 6].all()
+    assert not turned[:, 0].numpy()[..., abs(np.hypot(y, x) - 11) < 1].any()
 
 
 def test_every_class_has_labels_on_both_sides_of_the_cut():

@@ -223,7 +223,7 @@ class Segmentation:
 
     def model(self, curve: Sequence[Point], voxel_size_angstrom: float | None) -> Model:
         """Give the trained model."""
-        roughness = float(np.median([stack.roughness for stack in self._stacks]))
+        roughness, skew = np.median([(s.roughness, s.skew) for s in self._stacks], axis=0).tolist()
         info = ModelInfo(
             architecture=self._architecture,
             method="segment",
@@ -231,6 +231,6 @@ class Segmentation:
             voxel_size_angstrom=voxel_size_angstrom,
             options=asdict(self.options),
             curve=[list(point) for point in curve],
-            classes=asdict(self._classes) | {"roughness": roughness},
+            classes=asdict(self._classes) | {"roughness": roughness, "skew": skew},
         )
         return Model(self.network, info)
