@@ -161,7 +161,8 @@ class Segmentation:
     def _held_out(self) -> Tensor:
         if self._cut is None:
             return torch.empty(0)
-        count = max(8, _VALIDATION_VOXELS // math.prod(self._shape) // 8 * 8)
+        voxels = min(_VALIDATION_VOXELS, sum(math.prod(stack.shape) for stack in self._stacks))
+        count = max(8, voxels // math.prod(self._shape) // 8 * 8)
         return self._patches(count, self._rng(_VALIDATION_STREAM, 0), True).to(self._device)
 
     def _load_pool(self, index: int) -> Tensor:
