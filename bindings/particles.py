@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from emrestore.bindings.relion import read_table
+from emrestore.bindings.relion import data_blocks, read_table
 from emrestore.contract.errors import UserError
 from emrestore.contract.image_names import stem_of
 from emrestore.contract.positions import (
@@ -125,23 +125,23 @@ def read_star(path: Path) -> list[StarPositions]:
     text = read_text(path)
     stated = GRID_LINE.search(text)
     grid = stated and Grid(tuple(map(int, stated.groups()[:3])), float(stated[4]) or None)
-    _, *parts = re.split(r"(?im)^[ \t]*data_(\S*).*$", text)
-    blocks = dict(zip(parts[::2], parts[1::2]))
+    blocks = data_blocks(text)
     wanted = re.compile(r"(?im)^[ \t]*_rln(CoordinateX|CenteredCoordinateXAngst)\b")
-    names = [name for name, block in blocks.items() if wanted.search(block)]
-    if not names:
+    found = [(name, block) for name, block in blocks if wanted.search(block)]
+    if not found:
         raise UserError(
             f"{path} has no data block with rlnCoordinateX or rlnCenteredCoordinateXAngst."
         )
-    if sum(bool(wanted.search(block)) for block in parts[1::2]) > 1:
+    if len(found) > 1:
         raise UserError(f"{path} has several data blocks of positions. Join them into one.")
-    if not re.search(r"(?im)^[ \t]*(?!loop_)[^\s_#]|^[ \t]*_\S+[ \t]+[^\s#]", blocks[names[0]]):
+    table, block = found[0]
+    if not re.search(r"(?im)^[ \t]*(?!loop_)[^\s_#]|^[ \t]*_\S+[ \t]+[^\s#]", block):
         return [StarPositions(path, stem_of(path), {}, grid or None)]
     optics = {}
-    if "optics" in map(str.lower, blocks):
+    if "optics" in dict(blocks):
         optics = {row.get("rlnOpticsGroup"): row.values for row in read_table(path, "optics")}
     groups: dict[str, list[dict[str, str]]] = {}
-    for row in read_table(path, names[0]):
+    for row in read_table(path, table):
         values = {**next(iter(optics.values()), {}), **row.values}
         values = {key.lower(): value for key, value in values.items()}
         name = next((values[key.lower()] for key in NAME_COLUMNS if key.lower() in values), "")

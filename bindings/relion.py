@@ -64,10 +64,15 @@ class Row:
         raise UserError(f"{self.path} names {name}, which is not in any folder above it.")
 
 
+def data_blocks(text: str) -> list[tuple[str, str]]:
+    """Give the name, in lower case, and the text of each data block."""
+    _, *parts = re.split(r"(?im)^[ \t]*data_(\S*).*$", text)
+    return [(name.lower(), block) for name, block in zip(parts[::2], parts[1::2])]
+
+
 def read_table(path: Path, name: str) -> list[Row]:
     """Read one data block."""
-    _, *parts = re.split(r"(?im)^[ \t]*data_(\S*).*$", read_text(path))
-    blocks = {key.lower(): block for key, block in zip(parts[::2], parts[1::2])}
+    blocks = dict(data_blocks(read_text(path)))
     if name.lower() not in blocks:
         raise UserError(f"{path} has no block data_{name}, as a STAR file of RELION 5 has.")
     lines = [line.strip() for line in blocks[name.lower()].split("\n")]

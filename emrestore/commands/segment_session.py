@@ -24,13 +24,15 @@ from emrestore.learning.labels import Classes, Example, choose_cut
 from emrestore.learning.methods.segmentation import Segmentation
 from emrestore.learning.model import Model
 from emrestore.learning.segmenting import CERTAIN, Segmenter, Standardised, otsu_level
-from emrestore.quality.components import find_components
+from emrestore.quality.components import ball_voxels, find_components
 from emrestore.quality.overlap import overlap_figures
 
 # Data whose roughness differs by this factor from the training data's were treated otherwise.
 _OTHER_ROUGHNESS = 1.3
 # Pure noise stays within this skewness, in all but tiny volumes.
 _CLEAR_SKEW = 0.08
+# A mask has about a particle's volume for each detection, and not this many.
+_MOST_ROOM = 4
 # Below this, a class is found little more often where it is than where it is not.
 _LEAST_LEAD = 0.3
 
@@ -133,6 +135,7 @@ def segment_stack(
     histograms[:, 0] = math.prod(shape) - histograms.sum(axis=1)
 
     found, kept, by_class = [], [], dict[str, Any]()
+    notes = _differences(values, model.info.classes or {})
     for index, number in enumerate(classes.numbers[1:]):
         level = int((options.threshold or 0) * CERTAIN) or otsu_level(histograms[index])
         own = find_components(partial(_above, maps[index], level), shape, axes, number)
@@ -149,7 +152,12 @@ def segment_stack(
             "particles": len(kept[-1]),
             "radius": float(np.median(kept[-1].radii)) if len(kept[-1]) else None,
         }
-    notes = _differences(values, model.info.classes or {})
+        room = voxels[index] / ball_voxels(classes.radii[index], axes) if classes.radii else 0
+        if room > _MOST_ROOM * (len(kept[-1]) + 1):
+            notes.append(
+                f"The mask of class {number} has room for {room:.0f} particles, but "
+                f"{len(kept[-1])} were detected. Train longer, or lower --min-size."
+            )
     for note in notes:
         log.warning("%s: %s", name, note)
     summary = "; ".join(

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from emrestore.contract.errors import UserError
 from emrestore.contract.positions import Positions
 from emrestore.contract.volumes import Box, Shape, Volume, box_shape, describe
-from emrestore.quality.components import blocks
+from emrestore.quality.components import ball_voxels, blocks
 
 MAX_CLASSES = 16
 #: The radius of a particle's core, and of the background around it, as shares of its own.
@@ -48,8 +48,7 @@ class Classes:
         """Give the default size filter of a class: a share of its core, or only specks."""
         if not self.radii:
             return int(3**axes)
-        radius = core_radius(self.radii[index - 1])
-        return math.ceil(math.pi * radius**axes * (4 / 3 if axes == 3 else 1) / 3)
+        return math.ceil(ball_voxels(core_radius(self.radii[index - 1]), axes) / 3)
 
 
 def stored_classes(stored: Any) -> Classes:

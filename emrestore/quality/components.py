@@ -35,6 +35,11 @@ def sample_boxes(shape: Shape, depth: int = 1) -> list[Box]:
     return [tuple(map(list.__getitem__, axes, at)) for at in zip(*np.unravel_index(chosen, grid))]
 
 
+def ball_voxels(radius: float, axes: int) -> float:
+    """Give the volume of a ball, or the area of a disc."""
+    return math.pi * radius**axes * (4 / 3 if axes == 3 else 1)
+
+
 def find_components(
     read: Callable[[Box], NDArray[Any]],
     shape: Shape,
@@ -81,7 +86,7 @@ def find_components(
     graph = scipy.sparse.coo_array((np.ones(pairs.shape[1]), tuple(pairs)), (count, count))
     wholes = scipy.sparse.csgraph.connected_components(graph, directed=False)[1]
     sizes, *moments, total = (np.bincount(wholes, row) for row in np.concatenate(sums, axis=1))
-    radii = (sizes / (math.pi * (4 / 3 if axes == 3 else 1))) ** (1 / axes)
+    radii = (sizes / ball_voxels(1, axes)) ** (1 / axes)
     return Positions.at((moments / sizes).T, label, radii, sizes, total / sizes)
 
 

@@ -95,6 +95,7 @@ def test_a_rerun_keeps_the_model_and_only_new_settings_detect_again(picked, tmp_
     (record,) = emrestore.segment(folder / "TS_2_rec.mrc", tmp_path / "m.mrc", **applied).items
     assert not len(read_star(tmp_path / "m_particles.star")[0].on(None, None))
     assert record.figures["classes"]["2"]["candidates"] >= len(balls(2)[1])
+    assert "but 0 were detected" in record.figures["notes"][0]
 
 
 @pytest.mark.long
