@@ -100,6 +100,4 @@ class ProtEmrestoreImportModel(ProtEmrestoreBase):
     def _methods(self) -> list[str]:
         if not self.hasAttribute("model"):
             return []
-        return [
-            f"A trained {self.model.method_name} denoiser [{self.model.reference}] was imported."
-        ]
+        return [f"A trained {self.model.method_name} model [{self.model.reference}] was imported."]

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import emtable
+import numpy as np
 from pyworkflow.object import Set
 from pyworkflow.protocol import params
 from tomo.constants import BOTTOM_LEFT_CORNER
@@ -23,7 +24,7 @@ from emrestore.contract.overlays import class_lines
 from emrestore.contract.positions import POSITIONS_ENDING, Positions
 from emrestore_plugin.conversion import file_name, path_of, read_set
 from emrestore_plugin.engine import run_engine
-from emrestore_plugin.forms import add_options, checked_options
+from emrestore_plugin.forms import add_options, checked_options, in_form_words
 from emrestore_plugin.protocols.base import Offer, Work, shortened
 from emrestore_plugin.protocols.images_input import pixel_size_nm
 from emrestore_plugin.protocols.labels_input import NO_LABELS, LabelsInput
@@ -92,8 +93,9 @@ class ProtEmrestoreSegment(LabelsInput):
         shutil.rmtree(folder, ignore_errors=True)
         if work.detail:
             truth = work.detail.placed(folder, "truth")
-            role = "candidates" if POSITIONS_ENDING.search(truth.name) else "mask"
-            values.update(input=record.outputs[role], output=folder, image=work.files[0])
+            roles = ["candidates", "particles"] if POSITIONS_ENDING.search(truth.name) else ["mask"]
+            results = [record.outputs[role] for role in roles]
+            values.update(input=results, output=folder, image=work.files[0])
             values["kind"] = "volume" if record.figures["axes"] == 3 else "images"
             run_engine(
                 self, "score", f"{name}_score", labels=truth, **values, **self._score_settings()
@@ -130,7 +132,7 @@ class ProtEmrestoreSegment(LabelsInput):
                 output.enableAppend()
             if not output.getSize():
                 # A box of three radii leaves room around the particle.
-                output.setBoxSize(2 * round(1.5 * float(particles.radii.max())))
+                output.setBoxSize(2 * round(1.5 * float(np.median(particles.radii))))
             coordinate = Coordinate3D()
             coordinate.setVolume(tomogram)
             for point, label, score in zip(particles.points, particles.labels, particles.scores):
@@ -163,10 +165,14 @@ class ProtEmrestoreSegment(LabelsInput):
         except OSError as error:
             raise UserError(f"{path} cannot be read: {error.strerror}.") from error
         labels = [row.get(positions.LABEL_COLUMN) for row in rows]
+        radii = [classes[label]["radius"] for label in labels]
+        if not record.figures["from_positions"]:
+            sizes = [float(row.get(positions.SIZE_COLUMN)) for row in rows]
+            radii = positions.ball_radii(sizes, record.figures["axes"])
         return Positions.at(
             [[float(row.get(column, 0)) for column in positions.PLAIN_COLUMNS] for row in rows],
             list(map(int, labels)),
-            [classes[label]["radius"] for label in labels],
+            radii,
             scores=[float(row.get(positions.SCORE_COLUMN)) for row in rows],
         )
 
@@ -177,9 +183,18 @@ class ProtEmrestoreSegment(LabelsInput):
             for name in self._published()
         }
 
-    def score_record(self, name: str) -> Path | None:
-        """Give the file with an item's scores, if it had true labels."""
-        return next(Path(self._getExtraPath("scores", file_name(name))).glob("*.score.json"), None)
+    def score_records(self, name: str) -> list[Path]:
+        """Give an item's scores, if any: that of its mask, or of its candidates and particles."""
+        return sorted(Path(self._getExtraPath("scores", file_name(name))).glob("*.score.json"))
+
+    def _score_lines(self, name: str) -> list[str]:
+        """Describe the output, with the best size filter from among all the candidates."""
+        scores = [read_record(path).figures for path in self.score_records(name)]
+        if not (scores and all("classes" in figures for figures in scores)):
+            return []
+        for label, one in scores[-1]["classes"].items():
+            one["objects"]["best"] = scores[0]["classes"][label]["objects"]["best"]
+        return [f"{name}, {line}" for line in class_lines(scores[-1])]
 
     def overlay(self, name: str) -> tuple[Path, Path, Positions]:
         """Give an item's image, its mask and its particles."""
@@ -188,14 +203,15 @@ class ProtEmrestoreSegment(LabelsInput):
         return path_of(image.getFileName()), path_of(mask.getFileName()), particles
 
     def _summary(self) -> list[str]:
-        records, scores = self.records(), []
+        records = self.records()
         found = sum(c["particles"] for r in records.values() for c in r.figures["classes"].values())
         notes = dict.fromkeys(note for one in records.values() for note in one.figures["notes"])
-        for name in records:
-            if path := self.score_record(name):
-                scores += [f"{name}, {line}" for line in class_lines(read_record(path).figures)]
+        scores = [line for name in records for line in self._score_lines(name)]
         first = f"{len(records)} item(s) segmented, with {found} objects."
-        return [first, *notes, *shortened(scores), *self._failure_summary()]
+        lines = [
+            in_form_words(self, line) for line in (*shortened(list(notes)), *shortened(scores))
+        ]
+        return [first, *lines, *self._failure_summary()]
 
     def _methods(self) -> list[str]:
         records = list(self.records().values())

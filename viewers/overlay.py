@@ -35,7 +35,7 @@ class EmrestoreOverlayViewer(ProtocolViewer):
         form.addParam("image", params.EnumParam, choices=names, default=0, label="Image")
         about = "A colour for each class. The wheel moves through a stack."
         form.addParam("overlay", params.LabelParam, label="Mask and particles", help=about)
-        if any(map(self.protocol.score_record, names)):
+        if any(map(self.protocol.score_records, names)):
             about = "What was found, missed and false, and the curve over the size threshold."
             form.addParam("score", params.LabelParam, label="Precision and recall", help=about)
 
@@ -50,13 +50,13 @@ class EmrestoreOverlayViewer(ProtocolViewer):
 
     def _score(self, _name: str) -> list[Any]:
         name = self.getEnumText("image")
-        record = self.protocol.score_record(name)
-        if record is None:
+        records = self.protocol.score_records(name)
+        if not records:
             return [self.errorMessage(f"{name} has no true labels.", title="No score")]
         plotter = Plotter(figsize=(12, 6.5), windowTitle=name)
         plotter.tightLayoutOn = False
         axes = plotter.figure.add_axes([0, 0, 1, 1])
-        axes.imshow(imread(record.with_suffix(".png")))
+        axes.imshow(imread(records[0].with_suffix(".png")))
         axes.set_axis_off()
         return [plotter]
 

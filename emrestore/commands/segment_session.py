@@ -17,14 +17,14 @@ from emrestore.contract.errors import UserError
 from emrestore.contract.options.segmentation import SegmentArrayOptions
 from emrestore.contract.options.training import CheckOptions, TrainingOptions
 from emrestore.contract.overlays import held_out_text
-from emrestore.contract.positions import Positions
+from emrestore.contract.positions import Positions, ball_voxels
 from emrestore.contract.volumes import Box, Shape, Volume, box_shape
 from emrestore.learning.devices import choose_device, describe_device
 from emrestore.learning.labels import Classes, Example, choose_cut
 from emrestore.learning.methods.segmentation import Segmentation
 from emrestore.learning.model import Model
 from emrestore.learning.segmenting import CERTAIN, Segmenter, Standardised, otsu_level
-from emrestore.quality.components import ball_voxels, find_components
+from emrestore.quality.components import find_components
 from emrestore.quality.overlap import overlap_figures
 
 # Data whose roughness differs by this factor from the training data's were treated otherwise.
@@ -165,6 +165,7 @@ def segment_stack(
         for number, one in by_class.items()
     )
     figures = {"classes": by_class, "summary": summary, "notes": notes, "axes": axes}
+    figures["from_positions"] = bool(classes.radii)
     figures |= {"shape": shape, "voxel_size_angstrom": voxel_size_angstrom}
     figures["device"] = describe_device(device)
     return Segmented(mask, Positions.joined(kept), Positions.joined(found), model, figures)

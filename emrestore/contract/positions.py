@@ -99,6 +99,16 @@ class Grid:
     imod_flips_rows: bool = False
 
 
+def ball_voxels(radius: float, axes: int) -> float:
+    """Give the volume of a ball, or the area of a disc."""
+    return np.pi * radius**axes * (4 / 3 if axes == 3 else 1)
+
+
+def ball_radii(sizes: Any, axes: int) -> Any:
+    """Give the radii of balls, or discs, of some sizes."""
+    return (np.asarray(sizes) / ball_voxels(1, axes)) ** (1 / axes)
+
+
 def star_text(positions: Positions, name: str, grid: Grid) -> str:
     """Write positions in voxels from 0 and, for RELION 5, in Å from the centre."""
     is_flat, size = grid.shape[0] == 1, grid.voxel_size_angstrom

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from emrestore.contract.errors import UserError
-from emrestore.contract.positions import Positions
+from emrestore.contract.positions import Positions, ball_voxels
 from emrestore.contract.volumes import Box, Shape, Volume, box_shape, describe
-from emrestore.quality.components import ball_voxels, blocks
+from emrestore.quality.components import blocks
 
 MAX_CLASSES = 16
 #: The radius of a particle's core, and of the background around it, as shares of its own.

@@ -10,7 +10,7 @@ import scipy
 from numpy.typing import NDArray
 
 from emrestore.contract.errors import UserError
-from emrestore.contract.positions import Positions
+from emrestore.contract.positions import Positions, ball_radii
 from emrestore.contract.volumes import Box, Shape, pieces
 
 _BLOCK_VOXELS = 2**22
@@ -33,11 +33,6 @@ def sample_boxes(shape: Shape, depth: int = 1) -> list[Box]:
     count = min(math.prod(grid), max(8, 2**20 // math.prod(np.minimum(sides, shape).tolist())))
     chosen = np.sort(np.random.default_rng(0).choice(math.prod(grid), count, replace=False))
     return [tuple(map(list.__getitem__, axes, at)) for at in zip(*np.unravel_index(chosen, grid))]
-
-
-def ball_voxels(radius: float, axes: int) -> float:
-    """Give the volume of a ball, or the area of a disc."""
-    return math.pi * radius**axes * (4 / 3 if axes == 3 else 1)
 
 
 def find_components(
@@ -86,8 +81,7 @@ def find_components(
     graph = scipy.sparse.coo_array((np.ones(pairs.shape[1]), tuple(pairs)), (count, count))
     wholes = scipy.sparse.csgraph.connected_components(graph, directed=False)[1]
     sizes, *moments, total = (np.bincount(wholes, row) for row in np.concatenate(sums, axis=1))
-    radii = (sizes / ball_voxels(1, axes)) ** (1 / axes)
-    return Positions.at((moments / sizes).T, label, radii, sizes, total / sizes)
+    return Positions.at((moments / sizes).T, label, ball_radii(sizes, axes), sizes, total / sizes)
 
 
 def _touching(first: NDArray[Any], second: NDArray[Any]) -> NDArray[np.int64]:

@@ -6,6 +6,7 @@ import tifffile
 from pwem import Domain
 from pyworkflow.viewer import DESKTOP_TKINTER
 from sandbox import launch_new
+from scipy import ndimage
 from tomo.constants import BOTTOM_LEFT_CORNER
 from tomo.objects import Coordinate3D, SetOfCoordinates3D, SetOfTomoMasks
 from tomo.protocols import ProtImportTomograms
@@ -132,9 +133,14 @@ def test_continue_replaces_the_coordinates(project, detected):
     assert_on_particles(run, A=centres(3), B=centres(2))
 
 
-def test_picks_at_another_binning_are_moved_and_bad_forms_are_refused(project, detected, tmp_path):
+@pytest.fixture(scope="module")
+def binned(shared_project, tmp_path_factory):
+    volumes = {"A": balls(1)[::2, ::2, ::2]}
+    return imported(shared_project, tmp_path_factory.mktemp("binned"), volumes, 20)
+
+
+def test_picks_at_another_binning_are_moved_and_bad_forms_are_refused(project, detected, binned):
     trained, _, tomograms = detected
-    binned = imported(project, tmp_path, {"A": balls(1)[::2, ::2, ::2]}, 20)
     picks = picks_in(project, binned, {"A": np.array([[2.0, 5, 7]])})
     form = sandbox.new(
         project, Train, images=tomograms, labels_from=COORDINATES, label_coordinates=picks
@@ -148,6 +154,14 @@ def test_picks_at_another_binning_are_moved_and_bad_forms_are_refused(project, d
     assert 'Use it in "segment"' in denoising.validate()[0]
 
 
+def test_a_tomogram_is_filtered_in_3d(project, binned):
+    run = launch_new(project, protocols.ProtEmrestoreFilter, images=binned, method=2)
+    ((before, after),) = (map(mrcfile.read, pair) for pair in run.beforeAndAfter().values())
+    assert np.array_equal(after, ndimage.median_filter(before, 3))
+    assert "a median, in emrestore (size 3)" in run.methods()[0]
+
+
+@pytest.mark.slow
 def test_sem_stacks_are_filtered_and_segmented_from_masks(project, tmp_path):
     truth = 1 + (np.indices((2, 64, 80))[2] // 20 % 2) * (np.arange(64)[:, None] < 40)
     scan = truth * 60 + np.random.default_rng(0).normal(0, 15, truth.shape)
@@ -168,3 +182,5 @@ def test_sem_stacks_are_filtered_and_segmented_from_masks(project, tmp_path):
     (mask,) = sandbox.by_id(run.masks).values()
     assert (mrcfile.read(mask.getFileName()) == truth).mean() > 0.95
     assert "mean Hausdorff distance" in run.summary()[1]
+    radii = run.overlay(mask.getTsId())[2].radii
+    assert np.allclose(np.pi * radii**2, 800, rtol=0.15)
