@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from emrestore.commands.api import (
         deconvolve,
         denoise,
+        dewedge,
         export,
         filter,  # noqa: A004
         fit_reconstruct,
@@ -22,7 +23,13 @@ if TYPE_CHECKING:
         simulate,
         train,
     )
-    from emrestore.commands.arrays import denoise_arrays, load_model, save_model, train_arrays
+    from emrestore.commands.arrays import (
+        denoise_arrays,
+        dewedge_arrays,
+        load_model,
+        save_model,
+        train_arrays,
+    )
     from emrestore.commands.image_arrays import denoise_image, train_images
     from emrestore.commands.scans import deconvolve_image
     from emrestore.commands.segment_arrays import filter_image, segment_image
@@ -36,6 +43,8 @@ __all__ = [
     "denoise",
     "denoise_arrays",
     "denoise_image",
+    "dewedge",
+    "dewedge_arrays",
     "export",
     "filter",
     "filter_image",
@@ -61,6 +70,7 @@ _HOMES = {
     "emrestore.commands.api": (
         "deconvolve",
         "denoise",
+        "dewedge",
         "export",
         "filter",
         "fit_reconstruct",
@@ -74,7 +84,13 @@ _HOMES = {
         "simulate",
         "train",
     ),
-    "emrestore.commands.arrays": ("denoise_arrays", "load_model", "save_model", "train_arrays"),
+    "emrestore.commands.arrays": (
+        "denoise_arrays",
+        "dewedge_arrays",
+        "load_model",
+        "save_model",
+        "train_arrays",
+    ),
     "emrestore.commands.image_arrays": ("denoise_image", "train_images"),
     "emrestore.commands.scans": ("deconvolve_image",),
     "emrestore.commands.segment_arrays": ("filter_image", "segment_image"),

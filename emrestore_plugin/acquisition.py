@@ -33,7 +33,7 @@ def add_acquisition(form: Any, fields: Sequence[Field], condition: str | None = 
             allowsNull=default is None,
             condition=condition,
             label=label,
-            help="Stored for later protocols. Denoising does not use it.",
+            help="Stored for later protocols, such as dewedge and CTF correction.",
             expertLevel=LEVEL_NORMAL if field in TILTS[:2] else LEVEL_ADVANCED,
         )
 

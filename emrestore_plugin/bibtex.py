@@ -31,6 +31,15 @@
   year = {2001}
 }
 
+@article{Wiedemann2024,
+  author = {Wiedemann, Simon and Heckel, Reinhard},
+  title = {A deep learning method for simultaneous denoising and missing wedge reconstruction in cryogenic electron tomography},
+  journal = {Nature Communications},
+  volume = {15},
+  year = {2024},
+  doi = {https://doi.org/10.1038/s41467-024-51438-y}
+}
+
 @phdthesis{Buchholz2021,
   author = {Buchholz, Tim-Oliver},
   title = {Content-Aware Image Restoration Techniques without Ground Truth and Novel Ideas to Image Reconstruction},

@@ -6,11 +6,12 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Any, Iterator, Sequence
 
+from pyworkflow.object import Set
 from pyworkflow.utils import createLink
 from pyworkflow.utils.retry_streaming import retry_on_sqlite_lock
-from tomo.objects import TiltSeriesBase
+from tomo.objects import CTFTomoSeries, SetOfCTFTomoSeries, TiltSeriesBase
 
 from emrestore.contract.errors import UserError
 from emrestore.contract.image_names import safe_name
@@ -74,7 +75,19 @@ def append(scipion_set: Any, item: Any) -> None:
     scipion_set.update(copy.series)
 
 
+def _rows(scipion_set: Any) -> Iterator[Any]:
+    if not isinstance(scipion_set, SetOfCTFTomoSeries):
+        yield from scipion_set.iterItems()
+        return
+    # Its own iterator needs the tilt series, which a set that is opened by its file lacks.
+    for series in Set.iterItems(scipion_set):
+        scipion_set._setItemMapperPath(series)
+        yield series
+
+
 def _in_memory(item: Any) -> Any:
+    if isinstance(item, CTFTomoSeries):
+        return Series(item.clone(), [ctf.clone() for ctf in item.iterItems()])
     if not isinstance(item, TiltSeriesBase):
         return item.clone()
     return Series(item, [view.clone(copyEnable=True) for view in item.iterItems()]).clone()
@@ -92,7 +105,7 @@ def read_set(scipion_set: Any, earlier: Snapshot | None = None) -> Snapshot:
         is_open = fresh.isStreamOpen()
         if earlier and is_open and fresh.getSize() == earlier.size:
             return earlier
-        rows = [_in_memory(item) for item in fresh.iterItems() if item.isEnabled()]
+        rows = [_in_memory(item) for item in _rows(fresh) if item.isEnabled()]
         # A tilt series is in its set a moment before its views are.
         unfilled = [row for row in rows if isinstance(row, Series) and not row.views]
         rows = [row for row in rows if not (isinstance(row, Series) and not row.views)]
@@ -138,7 +151,7 @@ def link_halves(pair: PairPaths, folder: Path) -> PairPaths:
     for role, source in zip(("even", "odd", "mask"), pair.files):
         packing = source.suffix if source.suffix.lower() in (".gz", ".bz2") else ""
         links.append(link(source, folder / f"{pair.name}_{role}.mrc{packing}"))
-    return PairPaths(pair.name, *links)
+    return PairPaths(pair.name, links[0], links[1], next(iter(links[2:]), None))
 
 
 def link(source: Path, path: Path) -> Path:

@@ -4,6 +4,8 @@ from emrestore_plugin.protocols.care_train import ProtEmrestoreCareTrain
 from emrestore_plugin.protocols.cryocare_predict import ProtEmrestoreCryocarePredict
 from emrestore_plugin.protocols.cryocare_train import ProtEmrestoreCryocareTrain
 from emrestore_plugin.protocols.deconvolve import ProtEmrestoreDeconvolve
+from emrestore_plugin.protocols.dewedge_predict import ProtEmrestoreDewedgePredict
+from emrestore_plugin.protocols.dewedge_train import ProtEmrestoreDewedgeTrain
 from emrestore_plugin.protocols.estimate_psf import ProtEmrestoreEstimatePsf
 from emrestore_plugin.protocols.export_imod import ProtEmrestoreExportImod
 from emrestore_plugin.protocols.filter import ProtEmrestoreFilter
@@ -28,6 +30,8 @@ __all__ = [
     "ProtEmrestoreCryocarePredict",
     "ProtEmrestoreCryocareTrain",
     "ProtEmrestoreDeconvolve",
+    "ProtEmrestoreDewedgePredict",
+    "ProtEmrestoreDewedgeTrain",
     "ProtEmrestoreEstimatePsf",
     "ProtEmrestoreExportImod",
     "ProtEmrestoreFilter",

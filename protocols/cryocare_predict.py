@@ -12,14 +12,14 @@ from tomo.objects import SetOfTomograms
 from emrestore.contract.jobs import Record, read_record
 from emrestore.contract.options.base import PredictionOptions
 from emrestore.contract.options.training import CheckOptions
-from emrestore_plugin.conversion import file_name, link_halves
+from emrestore_plugin.conversion import file_name
 from emrestore_plugin.engine import run_engine
 from emrestore_plugin.forms import add_options, checked_options
 from emrestore_plugin.protocols.base import Offer, Work
-from emrestore_plugin.protocols.halves_input import ProtEmrestoreHalvesBase
+from emrestore_plugin.protocols.imaging_input import CorrectsCtf
 
 
-class ProtEmrestoreCryocarePredict(ProtEmrestoreHalvesBase):
+class ProtEmrestoreCryocarePredict(CorrectsCtf):
     """Denoises even and odd half tomograms with a trained model, also while they are being made.
 
     Use the results for viewing, picking and segmenting. Average the raw data, not these.
@@ -28,33 +28,44 @@ class ProtEmrestoreCryocarePredict(ProtEmrestoreHalvesBase):
     _label = "cryoCARE predict"
     _possibleOutputs = {"denoised_tomograms": SetOfTomograms}
     _references = ["Buchholz2019"]
-    output_name = "denoised_tomograms"
+    output_name, command, ending = "denoised_tomograms", "denoise", "denoised"
 
     def _defineParams(self, form: Any) -> None:
         self._define_halves_params(form)
-        self._define_model_field(
-            form, 'From "cryoCARE train" or "import model", at about the same voxel size.'
-        )
+        self._define_model_params(form)
         add_options(form, CheckOptions, leave_out=["voxel_size_angstrom"])
         add_options(form, PredictionOptions)
+        self._define_ctf_params(form)
         self._define_compute_params(form)
+
+    def _define_model_params(self, form: Any) -> None:
+        about = 'From "cryoCARE train" or "import model", at about the same voxel size.'
+        self._define_model_field(form, about)
 
     def _settings(self) -> dict[str, Any]:
         values, model = checked_options(self, PredictionOptions), self.model.get()
-        return {**values, **self._check_settings(model), "model": model.getFileName()}
+        values.update(self._check_settings(model), model=model.getFileName())
+        return {**values, **self._imaging_settings()}
+
+    def _new_set(self, name: str) -> Any:
+        tomograms = super()._new_set(name)
+        if name == self.output_name and self._corrects_ctf:
+            tomograms.setCtfCorrected(True)
+        return tomograms
 
     def _offer(self) -> Offer:
         return self._offer_pairs().also_reading(self.model.get().getFileName())
 
     def _process(self, name: str, work: Work) -> Any:
-        links = link_halves(work.detail, Path(self._getExtraPath("halves")))
+        links = self._link(work)
         # Without its record, the engine does not keep an earlier result.
         self._result_path(name).with_suffix(".result.json").unlink(missing_ok=True)
         files = {"even": links.even, "odd": links.odd, "output": self._result_path(name)}
-        outcome = run_engine(self, "denoise", name, overwrite=True, **files, **self._settings())
+        outcome = run_engine(self, self.command, name, overwrite=True, **files, **self._settings())
         tomogram, snr = work.source.clone(), outcome.items[0].figures["snr"]
         tomogram.setLocation(str(self._result_path(name)))
         tomogram.setHalfMaps([])
+        tomogram.setCtfCorrected(tomogram.ctfCorrected() or self._corrects_ctf)
         tomogram._emrestore_snr_before_db = Float(snr and snr["before"]["db"])
         tomogram._emrestore_snr_after_db = Float(snr and snr["after"]["db"])
         return tomogram
@@ -66,7 +77,7 @@ class ProtEmrestoreCryocarePredict(ProtEmrestoreHalvesBase):
         return []
 
     def _result_path(self, name: str) -> Path:
-        return Path(self._getExtraPath(f"{name}_denoised.mrc"))
+        return Path(self._getExtraPath(f"{name}_{self.ending}.mrc"))
 
     def volumes(self, ts_id: str) -> tuple[Path, Path, Path]:
         """Give a tomogram's even half, odd half and result."""
@@ -83,7 +94,7 @@ class ProtEmrestoreCryocarePredict(ProtEmrestoreHalvesBase):
 
     def _summary(self) -> list[str]:
         figures = [record.figures for record in self.records().values()]
-        lines = [f"{len(figures)} tomogram(s) denoised."]
+        lines = [f"{len(figures)} tomogram(s) {self.ending}."]
         measured = [one["snr"] for one in figures if one["snr"]]
         if measured:
             before, after, gains = (
@@ -105,5 +116,10 @@ class ProtEmrestoreCryocarePredict(ProtEmrestoreHalvesBase):
             return []
         return [
             f"{len(records)} tomogram(s) were denoised from their even and odd halves, after "
-            f"cryoCARE [Buchholz2019], with emrestore {records[0].version}."
+            f"cryoCARE [Buchholz2019], with emrestore {records[0].version}.{self._ctf_sentence()}"
         ]
+
+    def _ctf_sentence(self) -> str:
+        ctf = next(iter(self.records().values())).figures.get("ctf")
+        ways = {"loss": "by the network", "filter": "by a Wiener-like filter"}
+        return f" The CTF was corrected {ways[ctf['corrected_by']]}." if ctf else ""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from pyworkflow.protocol import params
@@ -12,7 +11,7 @@ from emrestore.contract.errors import UserError
 from emrestore.contract.options.training import CheckOptions, TrainingOptions
 from emrestore.contract.pairing import PairPaths
 from emrestore.contract.plots import snr_text
-from emrestore_plugin.conversion import link_halves, path_of
+from emrestore_plugin.conversion import path_of
 from emrestore_plugin.forms import add_options, checked_options
 from emrestore_plugin.objects import EmrestoreModel
 from emrestore_plugin.protocols.base import Offer, Work
@@ -52,9 +51,12 @@ class ProtEmrestoreCryocareTrain(TrainsModel, ProtEmrestoreHalvesBase):
             "tomograms without one are left out.",
         )
         self._define_start_model(form)
-        add_options(form, TrainingOptions, leave_out=["paper"])
+        self._define_method_params(form)
         add_options(form, CheckOptions, leave_out=["voxel_size_angstrom"])
         self._define_compute_params(form)
+
+    def _define_method_params(self, form: Any) -> None:
+        add_options(form, TrainingOptions, leave_out=["paper"])
 
     def _settings(self) -> dict[str, Any]:
         values, start = checked_options(self, TrainingOptions), self.start_model.get()
@@ -100,8 +102,7 @@ class ProtEmrestoreCryocareTrain(TrainsModel, ProtEmrestoreHalvesBase):
                     self._set_aside(ts_id, chosen.pop(ts_id).source, message)
 
     def _train(self, chosen: dict[str, Work]) -> EmrestoreModel:
-        extra = Path(self._getExtraPath())
-        links = [link_halves(work.detail, extra / "halves") for work in chosen.values()]
+        links = [self._link(work) for work in chosen.values()]
         files = {role: [getattr(p, role) for p in links if getattr(p, role)] for role in _ROLES}
         return self._train_on(**files)
 

@@ -1,7 +1,8 @@
-"""The input that the cryoCARE protocols share: one set with half maps, or two sets."""
+"""The input of the protocols on half tomograms: one set with half maps, or two sets."""
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 from pyworkflow.protocol import params
@@ -10,7 +11,7 @@ from tomo.objects import SetOfTomograms
 from emrestore.contract.errors import UserError
 from emrestore.contract.options.training import CheckOptions
 from emrestore.contract.pairing import PairPaths
-from emrestore_plugin.conversion import file_name, half_maps, path_of
+from emrestore_plugin.conversion import file_name, half_maps, link_halves, path_of
 from emrestore_plugin.forms import read_options
 from emrestore_plugin.protocols.base import Offer, ProtEmrestoreBase, Work
 
@@ -60,8 +61,15 @@ class ProtEmrestoreHalvesBase(ProtEmrestoreBase):
         values = read_options(self, CheckOptions)
         values["voxel_size_angstrom"] = self._main_set.getSamplingRate()
         if model is not None:
-            model.check_suits(CheckOptions.from_mapping(values), "halves")
+            checks = CheckOptions.from_mapping(values)
+            model.check_suits(checks, "volume", self._method_wanted(model))
         return {**values, "kind": "volume"}
+
+    def _method_wanted(self, model: Any) -> str:
+        return "cryocare"
+
+    def _link(self, work: Work) -> PairPaths:
+        return link_halves(work.detail, Path(self._getExtraPath("halves")))
 
     def _new_set(self, name: str) -> Any:
         tomograms = SetOfTomograms.create(self._getPath(), prefix=name)

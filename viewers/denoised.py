@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from typing import Any
 
+from matplotlib.image import imread
 from pwem.viewers.views import TableView
 from pyworkflow.gui.plotter import Plotter
 from pyworkflow.protocol import params
@@ -48,6 +49,10 @@ class EmrestoreDenoisedViewer(ProtocolViewer):
                 ),
                 "shells": ("SNR per shell", "Estimated from the halves. It is not a resolution."),
             }
+            if self.protocol.command == "dewedge":
+                del single["shells"]
+                about = "XY, XZ and YZ slices and the XZ spectrum, before and after."
+                single["report"] = ("The filled wedge", about)
             if shutil.which("3dmod"):
                 single["imod"] = ("Open in 3dmod", "The denoised tomogram, in IMOD's viewer.")
             views = {**single, **views}
@@ -58,6 +63,7 @@ class EmrestoreDenoisedViewer(ProtocolViewer):
         views = {
             "slices": self._slices,
             "shells": self._shells,
+            "report": self._report,
             "imod": self._imod,
             "table": self._table,
         }
@@ -74,6 +80,14 @@ class EmrestoreDenoisedViewer(ProtocolViewer):
         plot_shells(plotter.figure.subplots(), figures)
         return [plotter]
 
+    def _report(self, _name: str) -> list[Any]:
+        ts_id = self.getEnumText("tomogram")
+        picture = imread(self.protocol.volumes(ts_id)[2].with_suffix(".report.png"))
+        plotter = Plotter(figsize=(9 * picture.shape[1] / picture.shape[0], 9), windowTitle=ts_id)
+        plotter.tightLayoutOn = False
+        plotter.figure.add_axes((0, 0, 1, 1), frameon=False, xticks=[], yticks=[]).imshow(picture)
+        return [plotter]
+
     def _imod(self, _name: str) -> list[Any]:
         subprocess.Popen(["3dmod", str(self.protocol.volumes(self.getEnumText("tomogram"))[2])])
         return []
@@ -84,7 +98,8 @@ class EmrestoreDenoisedViewer(ProtocolViewer):
         for ts_id, record in sorted(self.protocol.records().items()):
             figures, snr = record.figures, record.figures["snr"]
             cells = [decibels_text(snr[k]) if snr else "-" for k in ("before", "after", "gain")]
-            note = figures.get("no_snr_because") or " ".join(figures["notes"])
+            said = figures.get("summary") or figures.get("no_snr_because") or ""
+            note = " ".join([*figures["notes"], said]).strip()
             rows.append([ts_id, describe(figures["shape"]), *cells, note[:90]])
         return rows
 

@@ -13,7 +13,7 @@ from pyworkflow.viewer import DESKTOP_TKINTER, ProtocolViewer
 
 from emrestore.bindings.mrc.volume import MrcVolume
 from emrestore.contract.image_names import FROM_THE_TOP, natural_key
-from emrestore.contract.plots import contrast_limits
+from emrestore.contract.plots import contrast_limits, log_spectrum
 from emrestore_plugin.protocols.fit_model import AppliesFit
 
 
@@ -67,16 +67,12 @@ class SliceAndSpectrum(Plotter):
     def _draw(self, index: float) -> None:
         box = (*[slice(None)] * self._axis, slice(int(index), int(index) + 1))
         image = np.array(self._volume[box], np.float32).squeeze(self._axis)
-        window = np.outer(*map(np.hanning, image.shape))
-        amplitudes = np.abs(np.fft.fftshift(np.fft.fft2((image - image.mean()) * window)))
-        logs = np.log(amplitudes + 1e-6 * amplitudes.max() + 1e-30)
+        logs = log_spectrum(image[None])
         origin = "upper" if FROM_THE_TOP in self._volume.header.labels else "lower"
         for panel, values, extent in zip(self.panels, (image, logs), (None, (-0.5, 0.5) * 2)):
             panel.clear()
             shown = panel.imshow(values, cmap="gray", origin=origin, extent=extent)
             shown.set_clim(*(np.percentile(logs, (5, 99.9)) if extent else contrast_limits(image)))
         self.panels[0].set(title="Result, in part inferred", xticks=[], yticks=[])
-        self.panels[1].set(
-            title="Log amplitude", xlabel="x, cycles a pixel", ylabel="yz"[self._axis]
-        )
+        self.panels[1].set(title="Log power", xlabel="x, cycles a pixel", ylabel="yz"[self._axis])
         self.figure.canvas.draw_idle()

@@ -47,7 +47,7 @@ class TrainingPlot(Plotter):
         for panel in self.panels:
             panel.clear()
         plot_curve(self.panels[0], curve)
-        if "task" in figures or "held_out" in figures:
+        if "task" in figures or "summary" in figures:
             self.panels[1].set_visible(False)
             title = f"For {figures['task']}" if "task" in figures else figures["summary"]
             self.figure.suptitle(title, fontsize=11)

@@ -11,6 +11,7 @@ from emrestore.contract.options import COMMANDS
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike]
+_WITH_ARRAYS = ("denoise", "train", "dewedge")
 
 
 def denoise(
@@ -28,6 +29,13 @@ def train(
 ) -> Outcome:
     """Train a model on halves or on `input=`, or fine-tune `model`."""
     return _call("train", even=even, odd=odd, output=output, **options)
+
+
+def dewedge(
+    even: Paths = (), odd: Paths = (), output: PathLike | None = None, **options: Any
+) -> Outcome:
+    """Do as `denoise` does for tomograms, and fill their missing wedge."""
+    return _call("dewedge", even=even, odd=odd, output=output, **options)
 
 
 def halves(input: Paths, output: PathLike, **options: Any) -> Outcome:
@@ -98,7 +106,8 @@ def _call(command: str, **options: Any) -> Outcome:
     if hasattr(options.get("input"), "__array__") and command in ("segment", "filter"):
         raise UserError(f"emrestore.{command} takes paths. For arrays, call {command}_image.")
     if hasattr(options.get("even"), "__array__"):
-        raise UserError(f"emrestore.{command} takes paths. For arrays, call {command}_arrays.")
+        other = f" For arrays, call {command}_arrays." * (command in _WITH_ARRAYS)
+        raise UserError(f"emrestore.{command} takes paths.{other}")
     outcome = run_command(command, COMMANDS[command].from_mapping(options))
     if outcome.problems:
         raise UserError("\n".join(outcome.problems))

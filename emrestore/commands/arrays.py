@@ -2,19 +2,22 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from emrestore.commands import inputs
+from emrestore.commands.imaging import ctf_of
 from emrestore.commands.restoring import prepare
 from emrestore.commands.session import train_model
 from emrestore.contract.errors import UserError
-from emrestore.contract.options.base import DeviceOptions, PredictionOptions
+from emrestore.contract.imaging import Imaging
+from emrestore.contract.options.base import DeviceOptions, PredictionOptions, option
 from emrestore.contract.options.training import CheckOptions, TrainingOptions
+from emrestore.contract.options.wedge import CtfOptions, WedgeOptions
 from emrestore.io.models import write_model
 from emrestore.learning.model import Model
 
@@ -25,6 +28,16 @@ ModelSource = Model | str | os.PathLike[str]
 @dataclass(frozen=True)
 class ArrayOptions(PredictionOptions, CheckOptions, DeviceOptions, TrainingOptions):
     """The options that do not concern files."""
+
+
+@dataclass(frozen=True)
+class _DenoisingOptions(CtfOptions, ArrayOptions):
+    pass
+
+
+@dataclass(frozen=True)
+class _FillingOptions(WedgeOptions, _DenoisingOptions):
+    preset: Literal["default"] = option("default", "There is only one.")
 
 
 @dataclass(frozen=True)
@@ -75,12 +88,37 @@ def denoise_arrays(
     **options: Any,
 ) -> Denoised:
     """Train on two halves, unless `model` is given and `fine_tune` is not, and denoise them."""
-    settings = ArrayOptions.from_mapping(options)
-    halves = _halves((even, odd, None), "", settings)
+    settings = _DenoisingOptions.from_mapping(options)
+    return _restored(_halves((even, odd, mask), "", settings), model, fine_tune, settings)
+
+
+def dewedge_arrays(
+    even: Array,
+    odd: Array,
+    tilt_range: tuple[float, float],
+    *,
+    mask: Array | None = None,
+    model: ModelSource | None = None,
+    fine_tune: bool = False,
+    **options: Any,
+) -> Denoised:
+    """Do as `denoise_arrays`, and fill the wedge outside the lowest and the highest tilt."""
+    settings = _FillingOptions.from_mapping(options | {"tilt_range": tilt_range or ()})
+    imaging = Imaging(settings.tilt_range, is_trusted=settings.trust_tilt_range)
+    halves = replace(_halves((even, odd, mask), "", settings), imaging=imaging)
+    return _restored(halves, model, fine_tune, settings)
+
+
+def _restored(
+    halves: inputs.Halves, source: ModelSource | None, fine_tune: bool, options: _DenoisingOptions
+) -> Denoised:
+    model, taught = None if source is None else load_model(source), halves
+    if options.has_defocus:
+        ctf = ctf_of(options, options.defocus_file, options.voxel_size_angstrom, "even")
+        halves = replace(halves, imaging=replace(halves.imaging, ctf=ctf))
     if model is None or fine_tune:
-        model = train_arrays(halves.even, halves.odd, mask=mask, model=model, **options)  # type: ignore[arg-type]
-    model = load_model(model)
-    predictor, figures = prepare(halves, model, settings)
+        model = train_model([halves if options.ctf_is_in_loss else taught], options, model, None)[0]
+    predictor, figures = prepare(replace(halves, mask=None), model, options)
     volume = np.empty(halves.shape, np.float32)
     for box, values in predictor.restore():
         volume[box] = values

@@ -1,7 +1,8 @@
-"""`emrestore denoise`."""
+"""`emrestore denoise`, and the training and prediction that `emrestore dewedge` shares."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,16 +12,18 @@ from emrestore.bindings.mrc.volume import MrcVolume
 from emrestore.commands import denoise_images
 from emrestore.commands.batch import Item, at_end, fingerprint, run_items
 from emrestore.commands.half_tomograms import half_tomograms, is_for_images, series_inputs
+from emrestore.commands.imaging import check_defocus_file, with_ctfs
 from emrestore.commands.inputs import load_model, model_digest, open_halves
 from emrestore.commands.model_items import in_folder, ready_model
 from emrestore.commands.progress import Meter, log
 from emrestore.commands.reconstruct import check_one_file
 from emrestore.commands.star_results import StarResults
 from emrestore.commands.train import Training, input_files
+from emrestore.contract.errors import UserError
 from emrestore.contract.jobs import Outcome
-from emrestore.contract.options.denoising import DenoiseOptions
+from emrestore.contract.options.denoising import DenoiseOptions, RestoringOptions
 from emrestore.contract.pairing import PairPaths
-from emrestore.contract.plots import snr_text
+from emrestore.contract.plots import snr_text, wedge_text
 from emrestore.contract.volumes import box_shape
 from emrestore.io.atomic import write_bytes
 from emrestore.io.volumes import write_like
@@ -30,27 +33,52 @@ if TYPE_CHECKING:
     from emrestore.learning.prediction import Predictor
 
 
+#: Gives further figures of a pair's result.
+Check = Callable[[PairPaths, Path], dict[str, Any]]
+
+
 def run(options: DenoiseOptions, outcome: Outcome) -> None:
     """Train unless there is a model to apply, then denoise each pair."""
-    if is_for_images(options):
-        return denoise_images.denoise(options, outcome)
-    star = StarResults(series_inputs(options), options)
-    pairs, output = half_tomograms(options, outcome), options.destination
-    if check_one_file(output, len(pairs)):
-        return denoise_pairs(pairs, [output], options, outcome)
-    denoise_pairs(pairs, [output / f"{pair.name}_denoised.mrc" for pair in pairs], options, outcome)
-    at_end(star.write_records)
+    if not is_for_images(options):
+        check_defocus_file(options)
+        restore_all(half_tomograms(options, outcome), "denoised", options, outcome)
+    elif options.has_defocus:
+        raise UserError("The CTF is corrected only in tomograms that are made from two halves.")
+    else:
+        denoise_images.denoise(options, outcome)
+
+
+def restore_all(
+    pairs: Sequence[PairPaths],
+    ending: str,
+    options: RestoringOptions,
+    outcome: Outcome,
+    check: Check | None = None,
+) -> None:
+    """Write each pair's result as `NAME_ending.mrc`, or the only one as `--output`."""
+    star, output = StarResults(series_inputs(options), options), options.destination
+    is_file = check_one_file(output, len(pairs))
+    results = [output] if is_file else [output / f"{pair.name}_{ending}.mrc" for pair in pairs]
+    denoise_pairs(with_ctfs(pairs, options), results, options, outcome, check)
+    if not (is_file or check):
+        at_end(star.write_records)
 
 
 def denoise_pairs(
-    pairs: Sequence[PairPaths], results: Sequence[Path], options: DenoiseOptions, outcome: Outcome
+    pairs: Sequence[PairPaths],
+    results: Sequence[Path],
+    options: RestoringOptions,
+    outcome: Outcome,
+    check: Check | None = None,
 ) -> None:
     """Write each pair's result, after any training. A new model goes beside the first."""
     prefix = f"{results[0].stem}_" if results[0] == options.destination else ""
-    training = Training(pairs, options, in_folder(results[0].parent, prefix))
+    in_loss = options.ctf_is_in_loss
+    taught = [p if in_loss else replace(p, imaging=replace(p.imaging, ctf=None)) for p in pairs]
+    training = Training(taught, options, in_folder(results[0].parent, prefix))
     items = partial(_items, pairs, results)
     model_path = ready_model(training, options, input_files(pairs), items, outcome)
-    denoiser = _Denoiser(model_path, options)
+    denoiser = _Denoiser(model_path, options, check)
     both = zip(pairs, items(model_digest(model_path)), strict=True)
     outcome.items += run_items((item, partial(denoiser.denoise, pair, item)) for pair, item in both)
 
@@ -61,7 +89,11 @@ def _items(pairs: Sequence[PairPaths], results: Sequence[Path], model: str | Non
             pair.name,
             result.with_suffix(".result.json"),
             {"result": result, "report": result.with_suffix(".report.png")},
-            {"halves": fingerprint([pair.even, pair.odd]), "model": model},
+            {
+                "halves": fingerprint([pair.even, pair.odd]),
+                "imaging": asdict(pair.imaging),
+                "model": model,
+            },
         )
         for pair, result in zip(pairs, results, strict=True)
     ]
@@ -70,8 +102,8 @@ def _items(pairs: Sequence[PairPaths], results: Sequence[Path], model: str | Non
 class _Denoiser:
     """Applies one model to pair after pair. torch is loaded only for a pair that needs it."""
 
-    def __init__(self, model_path: Path, options: DenoiseOptions) -> None:
-        self._model_path, self._options = model_path, options
+    def __init__(self, model_path: Path, options: RestoringOptions, check: Check | None) -> None:
+        self._model_path, self._options, self._check = model_path, options, check
 
     @cached_property
     def _model(self) -> "Model":
@@ -79,20 +111,30 @@ class _Denoiser:
 
     def denoise(self, paths: PairPaths, item: Item) -> dict[str, Any]:
         """Write one result and its report, and give its figures."""
-        halves = open_halves(PairPaths(paths.name, paths.even, paths.odd), self._options)
+        halves = open_halves(replace(paths, mask=None), self._options)
         from emrestore.commands.restoring import prepare
         from emrestore.quality.report import report_png
 
         model, result = self._model, item.outputs["result"]
         predictor, figures = prepare(halves, model, self._options)
         with Meter(f"Denoising {paths.name} on {figures['device']}") as meter:
-            label = f"emrestore {__version__}: denoised. Not for subtomogram averaging."
-            write_like(result, _metered(predictor, meter), MrcVolume(paths.even), label)
+            write_like(result, _metered(predictor, meter), MrcVolume(paths.even), _label(paths))
+        figures |= self._check(paths, result) if self._check else {}
+        if model.info.wedge:
+            figures["summary"] = wedge_text(figures)
         both = halves.even, halves.odd
         png = report_png(paths.name, both, MrcVolume(result), figures, model.info.curve)
         write_bytes(item.outputs["report"], png)
-        log.info("Wrote %s, on %s. %s.", result, figures["device"], snr_text(figures))
+        summary = figures.get("summary") or snr_text(figures)
+        log.info("Wrote %s, on %s. %s.", result, figures["device"], summary)
         return figures
+
+
+def _label(paths: PairPaths) -> str:
+    fills, ctf = paths.imaging.tilt_range_deg, ", CTF corrected" * bool(paths.imaging.ctf)
+    if fills:
+        return f"emrestore {__version__}: missing wedge inferred{ctf}. Not for averaging."
+    return f"emrestore {__version__}: denoised{ctf}. Not for subtomogram averaging."
 
 
 def _metered(predictor: "Predictor", meter: Meter) -> Iterator[Any]:

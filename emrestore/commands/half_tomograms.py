@@ -1,4 +1,4 @@
-"""The half tomograms of `denoise` and `train`: given, listed by RELION, or reconstructed."""
+"""The half tomograms of a run: given, listed by RELION, or reconstructed."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,10 +8,10 @@ from emrestore.commands import denoise_images
 from emrestore.commands.batch import run_first
 from emrestore.commands.inputs import model_digest
 from emrestore.commands.reconstruct import VOLUME_ENDINGS, check_one_file, reconstructions
-from emrestore.commands.series import find_series, has_its_angles, sort_out
+from emrestore.commands.series import find_series, has_its_angles, sort_out, within_tilt
 from emrestore.contract.errors import Problems, UserError
 from emrestore.contract.jobs import Outcome
-from emrestore.contract.options.denoising import TrainOptions
+from emrestore.contract.options.denoising import LearningOptions, TrainOptions
 from emrestore.contract.options.tomography import TomogramOptions
 from emrestore.contract.pairing import PairPaths, find_volumes, pair_halves, with_masks
 
@@ -31,7 +31,7 @@ def is_for_images(options: TrainOptions) -> bool:
     return True
 
 
-def series_inputs(options: TrainOptions) -> list[Path]:
+def series_inputs(options: LearningOptions) -> list[Path]:
     """List the tilt series that `--input` stands for. They are not mixed with other things."""
     kind = "tilt-series" if _asks_for_series(options) else options.kind
     series, rest = sort_out(options.input, kind)
@@ -43,27 +43,35 @@ def series_inputs(options: TrainOptions) -> list[Path]:
     return series
 
 
-def half_tomograms(options: TrainOptions, outcome: Outcome) -> list[PairPaths]:
+def half_tomograms(options: LearningOptions, outcome: Outcome) -> list[PairPaths]:
     """Give the pairs. Those of tilt series are made first, and their failures go to `outcome`."""
-    _refuse_image_options(options)
+    if isinstance(options, TrainOptions):
+        _refuse_image_options(options)
     inputs = series_inputs(options)
     if not inputs:
         pairs = pair_halves(options.even, options.odd, [])
-        if not (_asks_for_series(options) or all(has_its_angles(pair.even) for pair in pairs)):
-            if options.only(TomogramOptions) != TomogramOptions():
-                raise UserError(
-                    f"{pairs[0].even} is taken for a tomogram, which cannot be binned, filtered or "
-                    "split here. If it is a tilt series, give --angles."
-                )
-            return pair_halves(options.even, options.odd, options.mask)
+        has_angles = options.kind == "auto" and all(has_its_angles(pair.even) for pair in pairs)
+        if not (_asks_for_series(options) or has_angles):
+            return given_tomograms(options)
     problems = Problems()
     masks = find_volumes(options.mask, "--mask", problems)
     problems.raise_any()
     if options.model:
         model_digest(options.model)
-    pairs = _made_by_relion(inputs, options) or _reconstructed(inputs, options, outcome)
+    pairs = made_by_relion(inputs, options) or _reconstructed(inputs, options, outcome)
     pairs = with_masks(pairs, masks, problems)
     problems.raise_any()
+    return pairs
+
+
+def given_tomograms(options: LearningOptions) -> list[PairPaths]:
+    """Pair `--even` and `--odd` as tomograms."""
+    pairs = pair_halves(options.even, options.odd, options.mask)
+    if options.only(TomogramOptions) != TomogramOptions():
+        raise UserError(
+            f"{pairs[0].even} is taken for a tomogram, which cannot be binned, filtered or split "
+            "here. If it is a tilt series, give --angles and --thickness."
+        )
     return pairs
 
 
@@ -82,24 +90,29 @@ def _refuse_image_options(options: TrainOptions) -> None:
     problems.raise_any()
 
 
-def _asks_for_series(options: TrainOptions) -> bool:
+def _asks_for_series(options: LearningOptions) -> bool:
     return bool(options.kind == "tilt-series" or options.angles or options.thickness)
 
 
-def _made_by_relion(inputs: Sequence[Path], options: TrainOptions) -> list[PairPaths]:
-    if options.only(TomogramOptions) != TomogramOptions() or {p.suffix for p in inputs} != {
-        ".star"
-    }:
+def made_by_relion(inputs: Sequence[Path], options: LearningOptions) -> list[PairPaths]:
+    """Give the halves that a tomograms.star lists, if it has all and they will do as they are."""
+    is_changed = options.only(TomogramOptions) != TomogramOptions() or _tilt_limit(options)
+    if is_changed or {path.suffix for path in inputs} != {".star"}:
         return []
     rows = [row for star in inputs for row in relion.read_tomograms(star).items()]
     pairs = {name: pair for name, row in rows if (pair := relion.half_tomograms(name, row))}
     return list(pairs.values()) if len(pairs) == len(rows) else []
 
 
+def _tilt_limit(options: LearningOptions) -> float | None:
+    return getattr(options, "withhold_beyond", None)
+
+
 def _reconstructed(
-    inputs: Sequence[Path], options: TrainOptions, outcome: Outcome
+    inputs: Sequence[Path], options: LearningOptions, outcome: Outcome
 ) -> list[PairPaths]:
     found = find_series(inputs, options.even, options.odd, options)
+    found = [within_tilt(series, _tilt_limit(options)) for series in found]
     for series in found:
         if options.split == "none" and not (series.halves or series.earlier_split):
             raise UserError(f"{series.source} has no even and odd frames. Choose another --split.")

@@ -11,7 +11,7 @@ from typing import Any
 from emrestore.commands.progress import Meter, log
 from emrestore.commands.scenes import Pairing, Scene
 from emrestore.commands.session import SessionFiles, run_training, training_figures
-from emrestore.contract.checks import check_voxel_sizes, sizes_agree
+from emrestore.contract.checks import METHODS_FOR_HALVES, check_voxel_sizes, sizes_agree
 from emrestore.contract.errors import UserError
 from emrestore.contract.options.base import DeviceOptions, Options, PredictionOptions
 from emrestore.contract.options.training import CheckOptions, MaskingOptions, TrainingOptions
@@ -139,7 +139,7 @@ def _check_model(scene: Scene, model: Model | None, checks: CheckOptions) -> Non
         raise UserError("--model is a Fourier Image Transformer. Use it with emrestore fit.")
     if model.info.method == "segment":
         raise UserError("--model is for segmentation. Use it with emrestore segment.")
-    if model.info.method == "cryocare":
+    if model.info.method in METHODS_FOR_HALVES:
         raise UserError(
             f"--model is for half tomograms, and cannot be used on {scene.name}. Give the halves "
             "as --even and --odd, or leave the model out."

@@ -2,7 +2,7 @@
 
 import hashlib
 import tempfile
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,6 +10,7 @@ from emrestore.bindings.mrc.header import unreadable
 from emrestore.bindings.mrc.volume import MrcVolume
 from emrestore.contract.checks import check_shapes
 from emrestore.contract.errors import Problems, UserError
+from emrestore.contract.imaging import Imaging
 from emrestore.contract.options.base import ARCHIVE_ENDINGS
 from emrestore.contract.options.training import CheckOptions
 from emrestore.contract.pairing import PairPaths
@@ -34,6 +35,7 @@ class Halves:
     voxel_size_angstrom: float | None
     #: `pixels` or `tilts`, if they are known to be split so. The survey may also find the latter.
     split: str | None = None
+    imaging: Imaging = field(default_factory=Imaging)
 
     def __post_init__(self) -> None:
         volumes = (self.even, self.odd, self.mask)
@@ -47,9 +49,14 @@ class Halves:
     def survey(self, options: CheckOptions) -> "HalfPair":
         """Read every voxel once, to check and measure the halves."""
         from emrestore.learning.survey import Names, survey
+        from emrestore.learning.wedge_check import confirmed_range
 
         pair = survey(self.even, self.odd, self.mask, Names(*self.names), options.trust_halves)
-        return replace(pair, same_views=False) if self.split == "tilts" else pair
+        imaging = self.imaging
+        if imaging.tilt_range_deg and not imaging.is_trusted:
+            tilts = confirmed_range(pair, imaging.tilt_range_deg, self.names[0])
+            imaging = replace(imaging, tilt_range_deg=tilts)
+        return replace(pair, imaging=imaging, same_views=pair.same_views and self.split != "tilts")
 
 
 def open_halves(paths: PairPaths, options: CheckOptions) -> Halves:
@@ -68,9 +75,8 @@ def open_halves(paths: PairPaths, options: CheckOptions) -> Halves:
     sizes = [size for half in (even, odd) if (size := half.header.voxel_size_angstrom)]
     size = options.voxel_size_angstrom or next(iter(sizes), None)
     names = str(paths.even), str(paths.odd), str(paths.mask)
-    halves = Halves(
-        even, odd, next(iter(mask), None), names, size, earlier_split(even.header.labels)
-    )
+    split = earlier_split(even.header.labels)
+    halves = Halves(even, odd, next(iter(mask), None), names, size, split, paths.imaging)
     if sizes and max(sizes) > 1.01 * min(sizes) and not options.voxel_size_angstrom:
         raise UserError(
             f"{paths.even} has a voxel size of {sizes[0]:g} Å but {paths.odd} has {sizes[1]:g} Å. "

@@ -14,7 +14,7 @@ from emrestore.commands.progress import log
 from emrestore.commands.stamps import files_in
 from emrestore.contract.errors import Problems, UserError
 from emrestore.contract.jobs import Outcome, Record, to_json
-from emrestore.contract.options.denoising import DenoiseOptions, TrainOptions
+from emrestore.contract.options.denoising import LearningOptions, RestoringOptions, TrainOptions
 from emrestore.contract.options.fit import FitTrainOptions
 from emrestore.contract.options.segmentation import SegmentOptions
 from emrestore.contract.options.training import MaskingOptions, TrainingOptions
@@ -43,7 +43,7 @@ class ModelItem:
 
     def __init__(
         self,
-        options: TrainOptions | FitTrainOptions | SegmentOptions,
+        options: LearningOptions | FitTrainOptions | SegmentOptions,
         place: tuple[Path, Path],
         sources: dict[str, Any],
     ) -> None:
@@ -122,7 +122,7 @@ def only_train(training: ModelItem, files: Sequence[Path], outcome: Outcome) -> 
 
 def ready_model(
     training: ModelItem,
-    options: DenoiseOptions,
+    options: RestoringOptions,
     files: Sequence[Path],
     items: Callable[[str | None], list[Item]],
     outcome: Outcome,
@@ -134,9 +134,11 @@ def ready_model(
     trains = options.model is None or options.fine_tune
     if not trains and (
         options.mask
-        or options.target
         or options.only(TrainingOptions) != TrainingOptions(seed=options.seed)
-        or options.only(MaskingOptions) != MaskingOptions()
+        or (
+            isinstance(options, TrainOptions)
+            and (options.target or options.only(MaskingOptions) != MaskingOptions())
+        )
     ):
         log.warning(
             "Masks and training options are not used with --model. Add --fine-tune to train."
@@ -146,7 +148,7 @@ def ready_model(
 
 def model_to_apply(
     training: ModelItem | None,
-    options: DenoiseOptions | SegmentOptions,
+    options: RestoringOptions | SegmentOptions,
     files: Sequence[Path],
     items: Callable[[str | None], list[Item]],
     outcome: Outcome,

@@ -49,7 +49,11 @@ def reconstructions(
     for series, outputs in zip(found, places, strict=True):
         with problems.gather():
             check_plan(series, settings.bin)
-        sources = {"files": fingerprint(series.files), "options": dataclasses.asdict(settings)}
+        sources: dict[str, Any] = {
+            "files": fingerprint(series.files),
+            "options": dataclasses.asdict(settings),
+        }
+        sources["views"] = series.used
         record = next(iter(outputs.values())).with_suffix(".result.json")
         items.append(Item(series.name, record, dict(outputs), sources))
         items[-1].check_place(inputs, options.only(OutputOptions).overwrite, problems)

@@ -4,26 +4,32 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
+
 from emrestore.commands.inputs import Halves
 from emrestore.commands.progress import log
-from emrestore.contract.checks import check_voxel_sizes
-from emrestore.contract.errors import UserError
+from emrestore.contract.checks import check_model_suits, check_voxel_sizes
+from emrestore.contract.imaging import Imaging, TiltRange, range_text
 from emrestore.contract.options.base import DeviceOptions, Options, PredictionOptions
 from emrestore.contract.options.training import CheckOptions
 from emrestore.learning.devices import choose_device, describe_device
 from emrestore.learning.model import Model
+from emrestore.learning.networks.filling import correcting
 from emrestore.learning.prediction import Predictor
 from emrestore.quality.snr import estimate_snr
+
+_ALIKE_DEG = 8
 
 
 def prepare(halves: Halves, model: Model, options: Options) -> tuple[Predictor, dict[str, Any]]:
     """Check that a model suits two halves, and estimate what it will do for them."""
     device, checks = choose_device(options.only(DeviceOptions).device), options.only(CheckOptions)
-    check_is_for_halves(model)
+    check_model(model, halves.imaging, is_start=False)
     name, size = halves.names[0], halves.voxel_size_angstrom
     check_voxel_sizes({name: size, "the model": model.info.voxel_size_angstrom}, checks)
     memory_gb = options.only(PredictionOptions).tile_memory_gb
-    predictor = Predictor(model, halves.survey(checks), device, memory_gb)
+    pair = halves.survey(checks)
+    predictor = Predictor(model, pair, device, memory_gb)
     figures = snr_figures([predictor])
     figures |= {
         "device": describe_device(device),
@@ -36,7 +42,7 @@ def prepare(halves: Halves, model: Model, options: Options) -> tuple[Predictor, 
         notes.append(
             f"The {'model' if size else 'tomogram'} has no voxel size, so none was compared."
         )
-    if halves.split == "pixels":
+    if halves.split == "pixels" and figures["snr"]:
         notes.append("In a pixel split, noise that neighbours share counts as signal in the SNR.")
     if predictor.renormalised:
         notes.append(
@@ -46,20 +52,43 @@ def prepare(halves: Halves, model: Model, options: Options) -> tuple[Predictor, 
         notes.append("If cryoCARE trained on this very tomogram, the SNR after may be too high.")
     if (snr := figures["snr"]) and snr["gain"]["db"] < 0:
         notes.append("The result is WORSE than its input. Train longer, or on data like this.")
+    if wedge := model.info.wedge:
+        figures["tilt_range_deg"] = pair.imaging.tilt_range_deg
+        notes += _wedge_notes(halves.imaging, pair.imaging, wedge["tilt_ranges_deg"])
+    if ctf := pair.imaging.ctf:
+        in_loss = bool(wedge and wedge["corrects_ctf"])
+        figures["ctf"] = asdict(ctf) | {"corrected_by": "loss" if in_loss else "filter"}
+        notes += ["The SNR is that before deconvolution."] * bool(figures["snr"])
+        network = correcting(model.network, ctf, in_loss)
+        predictor = Predictor(Model(network, model.info), pair, device, memory_gb)
     for note in notes:
         log.warning("%s: %s", name, note)
     return predictor, figures | {"notes": notes}
 
 
-def check_is_for_halves(model: Model) -> None:
-    """Refuse a model that was trained on images or on a single volume."""
-    if model.info.method != "cryocare":
-        raise UserError(f"The model is a {model.info.method} one, and not for half tomograms.")
+def _wedge_notes(given: Imaging, found: Imaging, trained: Sequence[TiltRange]) -> list[str]:
+    tilts, notes = found.tilt_range_deg or (0, 0), []
+    if tilts != given.tilt_range_deg:
+        notes.append(f"Its spectrum shows the mirrored tilt range, so {range_text(tilts)} is used.")
+    if np.abs(np.subtract(trained, tilts)).max(axis=1).min() > _ALIKE_DEG:
+        notes.append(
+            f"The model was trained on no range like {range_text(tilts)}, and will fill less of "
+            "this wedge. Add --fine-tune."
+        )
+    return notes
+
+
+def check_model(model: Model, imaging: Imaging, is_start: bool) -> None:
+    """Refuse a model that is not for what `imaging` asks."""
+    fills, has_ctf = imaging.tilt_range_deg is not None, imaging.ctf is not None
+    check_model_suits(model.info.method, model.info.wedge, fills, has_ctf, is_start)
 
 
 def snr_figures(predictors: Sequence[Predictor]) -> dict[str, Any]:
     """Estimate the SNR over some tomograms' held-out rows, or say why that cannot be done."""
-    if not all(predictor.pair.same_views for predictor in predictors):
+    if predictors[0].pair.imaging.tilt_range_deg:
+        reason = "the halves cannot tell the error of an inferred wedge"
+    elif not all(predictor.pair.same_views for predictor in predictors):
         reason = "the halves seem to come from alternate tilts, so their signal differs"
     elif snr := estimate_snr([part for p in predictors for part in p.held_out_sums()]):
         return {"snr": asdict(snr)}

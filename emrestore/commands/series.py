@@ -79,6 +79,13 @@ def find_series(
     return _named_apart(checked)
 
 
+def within_tilt(series: TiltSeries, limit_deg: float | None) -> TiltSeries:
+    """Leave out the views beyond a tilt. Refined angles may exceed their step by a degree."""
+    settings = series.reconstruction
+    beyond = np.flatnonzero(np.abs(settings.angles_deg) > (limit_deg or np.inf) + 1).tolist()
+    return replace(series, reconstruction=replace(settings, excluded=settings.excluded | {*beyond}))
+
+
 def _series_in(path: Path, kind: str) -> list[Path]:
     if kind not in ("auto", "tilt-series"):
         return []

@@ -15,10 +15,11 @@ from emrestore import __version__
 from emrestore.commands.context import current
 from emrestore.commands.inputs import Halves
 from emrestore.commands.progress import Meter, log
-from emrestore.commands.restoring import check_is_for_halves, snr_figures
+from emrestore.commands.restoring import check_model, snr_figures
 from emrestore.commands.signals import held_signals
 from emrestore.contract.checks import check_voxel_sizes
 from emrestore.contract.errors import RANK_LOST, Problems, UserError
+from emrestore.contract.imaging import range_text
 from emrestore.contract.jobs import to_json
 from emrestore.contract.options.base import DeviceOptions, Options
 from emrestore.contract.options.training import CheckOptions, TrainingOptions
@@ -27,6 +28,7 @@ from emrestore.io.atomic import write_bytes
 from emrestore.io.models import read_tensors, write_tensors
 from emrestore.learning.devices import choose_device, describe_device
 from emrestore.learning.methods.cryocare import choose_method
+from emrestore.learning.methods.wedge import WedgeFilling
 from emrestore.learning.model import Model
 from emrestore.learning.pairs import HalfPair
 from emrestore.learning.prediction import Predictor
@@ -89,16 +91,19 @@ def train_model(
     """Survey the halves and train. Gives the model, and the figures for its record."""
     device, checks = choose_device(options.only(DeviceOptions).device), options.only(CheckOptions)
     if start:
-        check_is_for_halves(start)
+        check_model(start, inputs[0].imaging, is_start=True)
     sizes = {halves.names[0]: halves.voxel_size_angstrom for halves in inputs}
     start_size = start.info.voxel_size_angstrom if start else None
     check_voxel_sizes(sizes | {"the model": start_size}, checks)
     pairs = _survey_all(inputs, checks)
 
-    method = choose_method(pairs, options.only(TrainingOptions), device, start)
+    fills = inputs[0].imaging.tilt_range_deg is not None
+    recipe = WedgeFilling if fills else choose_method
+    method = recipe(pairs, options.only(TrainingOptions), device, start)
+    what = "to fill the wedge" if fills else f"the {method.options.preset} preset"
     log.info(
-        "Training the %s preset on %s, with %d tomogram%s.",
-        *(method.options.preset, describe_device(device), len(pairs), "s" * (len(pairs) > 1)),
+        "Training %s on %s, with %d tomogram%s.",
+        *(what, describe_device(device), len(pairs), "s" * (len(pairs) > 1)),
     )
     trainer = run_training(method, method.budget(), device, files)
     known = [size for size in sizes.values() if size]
@@ -108,7 +113,12 @@ def train_model(
     quality = snr_figures([Predictor(model, pair, device, None) for pair in sample])
     model = Model(model.network, replace(model.info, snr=quality["snr"]))
     figures = training_figures(model, trainer) | quality | {"tomograms": len(pairs)}
-    log.info("Trained %d steps in %.0f s. %s.", trainer.step, trainer.seconds, snr_text(figures))
+    if wedge := model.info.wedge:
+        ranges = dict.fromkeys(map(range_text, wedge["tilt_ranges_deg"]))
+        figures["summary"] = f"The model infers the wedge outside {', '.join(ranges)}"
+        figures["summary"] += ", and corrects the CTF" * wedge["corrects_ctf"]
+    summary = figures.get("summary") or snr_text(figures)
+    log.info("Trained %d steps in %.0f s. %s.", trainer.step, trainer.seconds, summary)
     return model, figures
 
 

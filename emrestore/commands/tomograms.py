@@ -53,7 +53,7 @@ def make_tomograms(
 
 def tomogram_figures(series: TiltSeries, plan: Plan, device: torch.device) -> dict[str, Any]:
     """Describe a tomogram for its record."""
-    angles = series.reconstruction.angles_deg[series.used] + series.reconstruction.angle_offset_deg
+    angles = series.used_angles_deg
     return {
         "device": describe_device(device),
         "shape": plan.geometry.shape,

@@ -1,6 +1,7 @@
 """`emrestore train`, and the training that `emrestore denoise` does first."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,7 @@ from emrestore.commands.model_items import ModelItem, model_place, only_train
 from emrestore.contract.checks import check_voxel_sizes
 from emrestore.contract.errors import Problems
 from emrestore.contract.jobs import Outcome
-from emrestore.contract.options.denoising import TrainOptions
+from emrestore.contract.options.denoising import LearningOptions, TrainOptions
 from emrestore.contract.pairing import PairPaths
 
 if TYPE_CHECKING:
@@ -38,9 +39,10 @@ class Training(ModelItem):
     """Training a model on some pairs of half tomograms."""
 
     def __init__(
-        self, pairs: Sequence[PairPaths], options: TrainOptions, place: tuple[Path, Path]
+        self, pairs: Sequence[PairPaths], options: LearningOptions, place: tuple[Path, Path]
     ) -> None:
-        super().__init__(options, place, {"pairs": [fingerprint(pair.files) for pair in pairs]})
+        sources = [[fingerprint(pair.files), asdict(pair.imaging)] for pair in pairs]
+        super().__init__(options, place, {"pairs": sources})
         self._pairs, self._checks = pairs, options
         self._halves: list[Halves] = []
 

@@ -11,6 +11,7 @@ from emrestore.contract.errors import Problems, UserError
 from emrestore.contract.options.training import CheckOptions
 from emrestore.contract.volumes import Shape, describe
 
+METHODS_FOR_HALVES = ("cryocare", "dewedge")
 _VOXEL_SIZE_TOLERANCE = 1.15
 _ANGLE_TOLERANCE_DEG = 12.0
 
@@ -57,4 +58,23 @@ def check_voxel_sizes(sizes: Mapping[str, float | None], options: CheckOptions) 
         raise UserError(
             f"{finest} has a voxel size of {least:g} Å but {coarsest} has {greatest:g} Å. "
             "Train a model for each voxel size, or insist with --allow-other-voxel-size."
+        )
+
+
+def check_model_suits(
+    method: str, wedge: Mapping[str, Any] | None, fills: bool, has_ctf: bool, is_start: bool
+) -> None:
+    """Refuse a model that cannot denoise halves or, with `fills`, fill their wedge.
+
+    `wedge` is that of its header. `is_start` says that it is to be fine-tuned.
+    """
+    if method not in METHODS_FOR_HALVES:
+        raise UserError(f"The model is a {method} one, and not for half tomograms.")
+    if wedge and not fills:
+        raise UserError("The model fills the missing wedge. Use it with dewedge.")
+    if fills and not (wedge or is_start):
+        raise UserError("The model only denoises. Add --fine-tune to teach it to fill the wedge.")
+    if wedge and wedge["corrects_ctf"] and not (has_ctf or is_start):
+        raise UserError(
+            "The model was trained to correct the CTF. Give --defocus-um or --defocus-file."
         )

@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import re
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Pattern, Sequence
 
 from emrestore.contract.errors import Problems, UserError
 from emrestore.contract.image_names import IMAGE_ENDING, MRC_ENDING, find_images
+from emrestore.contract.imaging import Imaging
 
 _EVEN, _ODD = r"even|evn|half[-_]?1", r"odd|half[-_]?2"
 _HALF = re.compile(f"(?P<even>{_EVEN})|(?P<odd>{_ODD})", re.IGNORECASE)
@@ -25,6 +26,7 @@ class PairPaths:
     even: Path
     odd: Path
     mask: Path | None = None
+    imaging: Imaging = field(default_factory=Imaging)
 
     @property
     def files(self) -> list[Path]:

@@ -9,6 +9,8 @@ from typing import Any, Mapping, Sequence
 
 import numpy as np
 
+from emrestore.contract.imaging import range_text
+
 BEFORE_COLOUR, AFTER_COLOUR = "#777777", "#0072b2"
 
 
@@ -24,6 +26,37 @@ def snr_text(figures: Mapping[str, Any]) -> str:
         return f"No SNR figure: {figures.get('no_snr_because', 'it was not measured')}"
     before, after, gain = (decibels_text(snr[name]) for name in ("before", "after", "gain"))
     return f"SNR {before} before, {after} after (gain {gain})"
+
+
+def wedge_text(figures: Mapping[str, Any]) -> str:
+    """Say what was inferred and, if views were withheld, how well it predicts them."""
+    text = f"The wedge outside {range_text(figures['tilt_range_deg'])} is inferred"
+    if "withheld" not in figures:
+        return text
+    filled, plain = (np.mean(figures["withheld"][key]) for key in ("filled", "back_projection"))
+    return (
+        f"{text}. It correlates with the withheld views at {filled:.3f}, and back-projection at "
+        f"its best low-pass at {plain:.3f}"
+    )
+
+
+def plot_withheld(axes: Any, withheld: Mapping[str, Any]) -> None:
+    """Plot how well each withheld view is predicted."""
+    axes.set(title="Withheld views", xlabel="Tilt (degrees)", ylabel="Correlation")
+    for key, label, colour in (
+        ("back_projection", "back-projection, best low-pass", BEFORE_COLOUR),
+        ("filled", "filled", AFTER_COLOUR),
+    ):
+        axes.plot(withheld["angles_deg"], withheld[key], "o", color=colour, label=label)
+    axes.legend(frameon=False, loc="center")
+
+
+def log_spectrum(slices: Any) -> Any:
+    """Give the log of the mean power of `(slice, row, column)` images, with 0 in the middle."""
+    window = np.outer(*(np.hanning(side + 2)[1:-1] for side in slices.shape[1:]))
+    spectra = np.fft.fft2((slices - slices.mean()) * window)
+    power = np.fft.fftshift(np.mean(np.abs(spectra) ** 2, axis=0))
+    return np.log(power + 1e-12 * power.max() + 1e-30)
 
 
 def noise_text(figures: Mapping[str, Any]) -> str:

@@ -177,6 +177,11 @@ class TiltSeries:
         order = np.argsort(self.reconstruction.angles_deg, kind="stable").tolist()
         return [view for view in order if view not in self.reconstruction.excluded]
 
+    @property
+    def used_angles_deg(self) -> NDArray[np.float64]:
+        """Their tilts in the tomogram's own frame."""
+        return self.reconstruction.angles_deg[self.used] + self.reconstruction.angle_offset_deg
+
 
 @dataclass(frozen=True, eq=False)
 class Plan:

@@ -9,6 +9,7 @@ from typing import Any
 import safetensors
 
 from emrestore.bindings.mrc.header import unreadable
+from emrestore.contract.checks import METHODS_FOR_HALVES
 from emrestore.contract.errors import UserError
 
 FORMAT_VERSION = 1
@@ -37,8 +38,13 @@ def opened(path: Path, framework: str) -> Iterator[tuple[Any, dict[str, Any]]]:
         ) from error
 
 
+def stored_header(path: Path) -> dict[str, Any]:
+    """Give the header of one of our models, and an empty one for any other file."""
+    with contextlib.suppress(UserError), opened(path, "numpy") as (_, header):
+        return header
+    return {}
+
+
 def is_for_images(path: Path) -> bool:
     """Tell a model for images from one for half tomograms, and from a file that is no model."""
-    with contextlib.suppress(UserError), opened(path, "numpy") as (_, header):
-        return bool(header["method"] != "cryocare")
-    return False
+    return stored_header(path).get("method", "cryocare") not in METHODS_FOR_HALVES

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from emrestore.learning.networks.base import Network
 from emrestore.learning.networks.classifiers import PyramidClassifier, UNetClassifier
+from emrestore.learning.networks.filling import FillingNet
 from emrestore.learning.networks.pyramid import PyramidNet
 from emrestore.learning.networks.sres import SRes
 from emrestore.learning.networks.subvoxel import SubvoxelNet
@@ -18,6 +19,7 @@ from emrestore.learning.networks.unet import UNet
 
 _NETWORKS: dict[str, type[Network]] = {
     "subvoxel": SubvoxelNet,
+    "filling": FillingNet,
     "unet": UNet,
     "pyramid": PyramidNet,
     "trec": TRec,
@@ -45,7 +47,8 @@ _ARCHITECTURE_LIMITS = {
     "outputs": 64,
 }
 _IMAGE_METHODS = {"noise2void", "care", "cryocare-pairs", "cryocare-tilts"}
-_METHODS = {"cryocare", "fit-trec", "fit-sres", "segment", *_IMAGE_METHODS}
+_WEDGE_KEYS = {"tilt_ranges_deg", "corrects_ctf"}
+_METHODS = {"cryocare", "dewedge", "fit-trec", "fit-sres", "segment", *_IMAGE_METHODS}
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ class ModelInfo:
 
     #: The network's `name`, and its constructor's arguments.
     architecture: dict[str, Any]
-    #: `cryocare` is for half tomograms. `fit-` ones are transformers. The others take one image.
+    #: `cryocare` and `dewedge` are for half tomograms, and `fit-` ones are transformers.
     method: str = "cryocare"
     #: `mean`: one pass over the mean of the halves. `halves`: the mean of a pass over each.
     applied_to: Literal["mean", "halves"] = "halves"
@@ -72,6 +75,8 @@ class ModelInfo:
     noise: dict[str, Any] | None = None
     #: What a segmentation model tells apart: the fields of `labels.Classes`.
     classes: dict[str, Any] | None = None
+    #: A `dewedge` model's `tilt_ranges_deg` in training, and whether it `corrects_ctf`.
+    wedge: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         fixed = self.normalisation or {"mean": 0, "std": 1}
@@ -81,6 +86,8 @@ class ModelInfo:
             raise ValueError(f"its method, {self.method} on {self.applied_to}, is unknown")
         if self.method in _IMAGE_METHODS and not 0 < fixed["grain"] < math.inf:
             raise ValueError("its normalisation is not finite")
+        if (self.method == "dewedge") != (set(self.wedge or ()) == _WEDGE_KEYS):
+            raise ValueError("its account of the missing wedge does not suit its method")
         if not 0 < (self.voxel_size_angstrom or 1) < math.inf:
             raise ValueError("its voxel size is not positive")
 

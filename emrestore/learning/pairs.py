@@ -1,6 +1,6 @@
 """Two halves of a tomogram, read as a network wants them, and the rows that training never sees."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from emrestore.contract.imaging import Imaging
 from emrestore.contract.volumes import Box, Shape, Volume, box_shape, grown, relative, whole
 from emrestore.learning.padding import RUN_VOXELS, find_padding
 
@@ -45,6 +46,7 @@ class HalfPair:
     mirror_axes: frozenset[int] = frozenset()
     #: False for halves from alternate tilts, whose signal differs.
     same_views: bool = True
+    imaging: Imaging = field(default_factory=Imaging)
 
     @property
     def shape(self) -> Shape:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from emrestore.contract.volumes import Box, Shape, box_shape, round_up, whole
-from emrestore.learning.pairs import HalfPair, held_out_rows, slab, training_rows
+from emrestore.learning.pairs import HalfPair, held_out_rows, slab, tilt_axis, training_rows
 
 
 class Patches:
@@ -20,42 +20,77 @@ class Patches:
     the patch.
     """
 
+    channels = 3
+
     def __init__(
         self, pairs: Sequence[HalfPair], sides: Shape, stride: int, held_out: bool
     ) -> None:
-        rows_of = held_out_rows if held_out else training_rows
+        self._rows_of = rows_of = held_out_rows if held_out else training_rows
         regions = [(pair, slab(pair.shape, rows)) for pair in pairs for rows in rows_of(pair.shape)]
         voxels = np.array([_usable_voxels(*region) for region in regions])
         self._regions = [region for region, count in zip(regions, voxels, strict=True) if count]
         self._shares = voxels[voxels > 0] / voxels.sum()
         self.voxels = int(voxels.sum())
-        room = np.max([(1, 1, 1), *(box_shape(box) for _, box in self._regions)], axis=0)
+        room = np.max([(1, 1, 1), *(box_shape(self._room(*one)) for one in self._regions)], axis=0)
         self.shape: Shape = tuple(round_up(int(size), stride) for size in np.minimum(sides, room))
 
     def draw(self, count: int, rng: np.random.Generator) -> Tensor:
         """Read `count` patches. Tomograms are drawn in proportion to their usable voxels."""
-        patches = torch.zeros(count, 3, *self.shape)
+        patches = torch.zeros(count, self.channels, *self.shape)
         for patch in patches:
             pair, region = self._regions[rng.choice(len(self._regions), p=self._shares)]
-            box = self._place(pair, region, rng)
-            filled = whole(box_shape(box))
-            halves, padding = pair.read(box)
-            patch[0][filled], patch[1][filled] = halves
-            weight = patch[2][filled]
-            weight[:] = 1 if pair.mask is None else torch.from_numpy(pair.mask[box] > 0)
-            if padding is not None:
-                weight[padding] = 0
+            self._fill(patch, pair, self._place(pair, region, rng))
         return patches
+
+    def _room(self, pair: HalfPair, region: Box) -> Box:
+        """Give the box that holds the patches of a region."""
+        return region
+
+    def _fill(self, patch: Tensor, pair: HalfPair, box: Box) -> None:
+        filled = whole(box_shape(box))
+        halves, padding = pair.read(box)
+        patch[0][filled], patch[1][filled] = halves
+        weight = patch[2][filled]
+        weight[:] = 1 if pair.mask is None else torch.from_numpy(pair.mask[box] > 0)
+        if padding is not None:
+            weight[padding] = 0
 
     def _place(self, pair: HalfPair, region: Box, rng: np.random.Generator) -> Box:
         cells, first = _cells_in(pair, region)
         cell = np.unravel_index(rng.choice(np.flatnonzero(cells)), cells.shape)
         centre = (np.add(cell, first) + rng.uniform(size=3)) * pair.cells.size
         box = []
-        for middle, side, limits in zip(centre, self.shape, region, strict=True):
+        for middle, side, limits in zip(centre, self.shape, self._room(pair, region), strict=True):
             start = max(limits.start, min(int(middle) - side // 2, limits.stop - side))
             box.append(slice(start, min(start + side, limits.stop)))
         return tuple(box)
+
+
+class WholePatches(Patches):
+    """Patches that run on into the other rows, with a weight of 0, so as to have no false edge.
+
+    A fourth channel holds the tomogram's number.
+    """
+
+    channels = 4
+
+    def __init__(
+        self, pairs: Sequence[HalfPair], sides: Shape, stride: int, held_out: bool
+    ) -> None:
+        super().__init__(pairs, sides, stride, held_out)
+        self._numbers = {id(pair): number for number, pair in enumerate(pairs)}
+
+    def _room(self, pair: HalfPair, region: Box) -> Box:
+        return whole(pair.shape)
+
+    def _fill(self, patch: Tensor, pair: HalfPair, box: Box) -> None:
+        super()._fill(patch, pair, box)
+        axis = tilt_axis(pair.shape)
+        is_own = torch.zeros(pair.shape[axis] + self.shape[axis])
+        for rows in self._rows_of(pair.shape):
+            is_own[rows] = 1
+        patch[2].movedim(axis, -1).mul_(is_own[box[axis].start :][: self.shape[axis]])
+        patch[3] = self._numbers[id(pair)]
 
 
 def _cells_in(pair: HalfPair, region: Box) -> tuple[np.ndarray, list[int]]:

@@ -94,6 +94,7 @@ def contrast_transfer(
     voltage_kv: float = 300,
     spherical_aberration_mm: float = 2.7,
     amplitude_contrast: float = 0.07,
+    phase_shift_deg: float = 0,
 ) -> Tensor:
     """Evaluate the CTF, signed so that it is positive before its first zero in underfocus."""
     volts = voltage_kv * 1e3
@@ -103,4 +104,4 @@ def contrast_transfer(
     phase = phase * (
         defocus_um * 1e4 - 0.5 * spherical_aberration_mm * 1e7 * wavelength_angstrom**2 * squared
     )
-    return torch.sin(phase + math.asin(amplitude_contrast))
+    return torch.sin(phase + math.asin(amplitude_contrast) + math.radians(phase_shift_deg))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Mapping
 
 from pwem.objects import EMFile
-from pyworkflow.object import Float, Integer, String
+from pyworkflow.object import Boolean, Float, Integer, String
 
 from emrestore.contract.checks import check_voxel_sizes
 from emrestore.contract.errors import UserError
@@ -15,6 +15,7 @@ _METHODS = {
     "cryocare": ("cryoCARE", "Buchholz2019"),
     "cryocare-pairs": ("cryoCARE on image pairs", "Buchholz2019"),
     "cryocare-tilts": ("cryoCARE on neighbouring tilts", "Buchholz2019"),
+    "dewedge": ("dewedge", "Wiedemann2024"),
     "care": ("CARE", "Buchholz2021"),
     "noise2void": ("Noise2Void", "Krull2019"),
     "segment": ("segmentation", "Buchholz2021"),
@@ -23,6 +24,7 @@ _METHODS = {
 }
 _PROTOCOLS = {
     "cryocare": "cryoCARE predict",
+    "dewedge": "dewedge predict",
     "segment": "segment",
     "fit-trec": "FIT reconstruct",
     "fit-sres": "FIT super-resolution",
@@ -39,6 +41,7 @@ class EmrestoreModel(EMFile):
         self._axes = Integer()
         self._voxel_size_angstrom = Float()
         self._snr_gain_db = Float()
+        self._corrects_ctf = Boolean(False)
 
     @classmethod
     def from_figures(cls, filename: str, figures: Mapping[str, Any]) -> EmrestoreModel:
@@ -51,7 +54,18 @@ class EmrestoreModel(EMFile):
         model._preset.set(figures["options"].get("preset"))
         model._voxel_size_angstrom.set(figures["voxel_size_angstrom"])
         model._snr_gain_db.set(figures["snr"]["gain"]["db"] if figures["snr"] else None)
+        model._corrects_ctf.set(bool(figures["wedge"] and figures["wedge"]["corrects_ctf"]))
         return model
+
+    @property
+    def method(self) -> str:
+        """The engine's name of the method that trained it."""
+        return str(self._method.get("cryocare"))
+
+    @property
+    def corrects_ctf(self) -> bool:
+        """Whether it needs each tomogram's defocus."""
+        return bool(self._corrects_ctf.get())
 
     @property
     def voxel_size_angstrom(self) -> float | None:
@@ -62,25 +76,23 @@ class EmrestoreModel(EMFile):
     @property
     def method_name(self) -> str:
         """What the method that trained it is called."""
-        return _METHODS[self._method.get("cryocare")][0]
+        return _METHODS[self.method][0]
 
     @property
     def reference(self) -> str:
         """The key of that method's paper."""
-        return _METHODS[self._method.get("cryocare")][1]
+        return _METHODS[self.method][1]
 
     def check_method(self, method: str) -> None:
         """Refuse a model that another protocol applies than the one for that method."""
-        own, wanted = (
-            _PROTOCOLS.get(m, "denoise images") for m in (self._method.get("cryocare"), method)
-        )
+        own, wanted = (_PROTOCOLS.get(m, "denoise images") for m in (self.method, method))
         if own != wanted:
             raise UserError(f'This is a {self.method_name} model. Use it in "{own}".')
 
     def check_suits(self, checks: CheckOptions, kind: str, method: str = "for images") -> None:
-        """Refuse an input, of the engine's `kind` or "halves", that the model is not for."""
-        self.check_method("cryocare" if kind == "halves" else method)
-        if self._axes.get() == 3 and kind not in ("halves", "volume"):
+        """Refuse an input, of the engine's `kind`, that the model is not for."""
+        self.check_method(method)
+        if self._axes.get() == 3 and kind != "volume":
             raise UserError("This model was trained in 3D, so it needs tomograms or stacks.")
         sizes = {"The input": checks.voxel_size_angstrom, "the model": self.voxel_size_angstrom}
         check_voxel_sizes(sizes, checks)
@@ -93,5 +105,6 @@ class EmrestoreModel(EMFile):
             f"{preset} preset" if preset else "imported",
             f"{size:.2f} Å/px" if size else "unknown voxel size",
             quality if self._method.get() == "cryocare" else f"{self._axes.get()}D",
+            *["corrects the CTF"] * self.corrects_ctf,
         ]
         return f"Restoration model ({', '.join(parts)})"

@@ -22,6 +22,9 @@ WORKLOADS = {
     "denoise": f"denoise {_PAIRS} {_BRIEFLY} --output out",
     "denoise a project": f"denoise --input in/project --bin 2 {_BRIEFLY} --output out",
     "denoise images": f"denoise --input in/fast {_BRIEFLY} --output out",
+    "dewedge": f"dewedge {_PAIRS} --tilt-range -60 60 --defocus-um 3 {_BRIEFLY} --output out",
+    "dewedge a check": f"dewedge --input in/project --bin 2 --withhold-beyond 45 {_BRIEFLY} "
+    "--output out",
     "train": f"train {_PAIRS} {_BRIEFLY} --output out",
     "train CARE": f"train --input in/fast/a.tif --target in/slow {_BRIEFLY} --output out",
     "halves": "halves --input in/movies/TS.mdoc --output out",

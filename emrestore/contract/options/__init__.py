@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from emrestore.contract.options import cryocare, fit
 from emrestore.contract.options.base import Options
-from emrestore.contract.options.denoising import DenoiseOptions, TrainOptions
+from emrestore.contract.options.denoising import DenoiseOptions, DewedgeOptions, TrainOptions
 from emrestore.contract.options.halves import HalvesOptions
 from emrestore.contract.options.images import ConvertOptions
 from emrestore.contract.options.scoring import ScoreOptions
@@ -16,6 +16,7 @@ from emrestore.contract.options.tomography import ExportOptions, ReconstructOpti
 COMMANDS: dict[str, type[Options]] = {
     "denoise": DenoiseOptions,
     "train": TrainOptions,
+    "dewedge": DewedgeOptions,
     "halves": HalvesOptions,
     "reconstruct": ReconstructOptions,
     "export": ExportOptions,

@@ -1,10 +1,10 @@
-"""The options of `train` and `denoise`."""
+"""The options of `train`, `denoise` and `dewedge`."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Optional, Tuple
+from typing import Literal, Optional, Tuple
 
 from emrestore.contract.errors import Problems
 from emrestore.contract.options.base import (
@@ -19,6 +19,7 @@ from emrestore.contract.options.base import (
 from emrestore.contract.options.batch import BatchOptions, ClusterOptions
 from emrestore.contract.options.tomography import TomogramOptions
 from emrestore.contract.options.training import CheckOptions, ImageMethodOptions, TrainingOptions
+from emrestore.contract.options.wedge import CtfOptions, WedgeOptions
 
 
 @dataclass(frozen=True)
@@ -35,18 +36,17 @@ class PairOptions(Options):
 
 
 @dataclass(frozen=True)
-class TrainOptions(
+class LearningOptions(
     ClusterOptions,
     TomogramOptions,
     CheckOptions,
     DeviceOptions,
-    ImageMethodOptions,
     TrainingOptions,
     OutputOptions,
     InputOptions,
     PairOptions,
 ):
-    """Train a denoiser as denoise does, and write only the model."""
+    """What any training on halves takes."""
 
     model: Optional[Path] = option(
         None, "Fine-tune this model: our .safetensors, or cryoCARE's .tar.gz."
@@ -63,8 +63,13 @@ class TrainOptions(
 
 
 @dataclass(frozen=True)
-class DenoiseOptions(BatchOptions, PredictionOptions, TrainOptions):
-    """Denoise half tomograms, tilt series or images. It trains on them, unless given a model."""
+class TrainOptions(ImageMethodOptions, LearningOptions):
+    """Train a denoiser as denoise does, and write only the model."""
+
+
+@dataclass(frozen=True)
+class RestoringOptions(BatchOptions, CtfOptions, PredictionOptions, LearningOptions):
+    """Training, unless there is a model, and then applying the model."""
 
     model: Optional[Path] = option(
         None, "Apply this model instead of training: our .safetensors, or cryoCARE's .tar.gz."
@@ -75,3 +80,41 @@ class DenoiseOptions(BatchOptions, PredictionOptions, TrainOptions):
         super()._check_together(problems)
         if self.fine_tune and self.model is None:
             problems.add("--fine-tune needs a --model to start from.")
+
+
+@dataclass(frozen=True)
+class DenoiseOptions(RestoringOptions, TrainOptions):
+    """Denoise half tomograms, tilt series or images. It trains on them, unless given a model."""
+
+
+@dataclass(frozen=True)
+class DewedgeOptions(WedgeOptions, RestoringOptions):
+    """Denoise half tomograms or tilt series, and fill their missing wedge."""
+
+    preset: Literal["default"] = option("default", "There is only one.", advanced=True)
+    model: Optional[Path] = option(
+        None,
+        "Apply this model of dewedge's instead of training. With --fine-tune, one of denoise's "
+        "will do too.",
+    )
+    angles: Optional[Path] = option(
+        None,
+        "The tilt angles, or for tomograms a folder with a NAME.tlt for each. The default is "
+        "NAME.tlt or NAME.rawtlt beside the input.",
+    )
+    withhold_beyond: Optional[float] = option(
+        None,
+        "Check the filling on a tilt series: leave out the views beyond this tilt, and score how "
+        "well the result predicts them.",
+        within=(20, 85),
+        unit="degrees",
+    )
+
+    def _check_together(self, problems: Problems) -> None:
+        super()._check_together(problems)
+        if self.withhold_beyond and self.tilt_range:
+            problems.add("--withhold-beyond sets the range itself. Leave out --tilt-range.")
+        if self.withhold_beyond and self.has_defocus:
+            problems.add(
+                "--withhold-beyond compares with images that have their CTF. Leave out the defocus."
+            )

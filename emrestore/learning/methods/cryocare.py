@@ -1,7 +1,7 @@
 """cryoCARE: learning to denoise a tomogram from its even and odd halves."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -40,6 +40,7 @@ class EvenOdd:
 
     architecture: dict[str, Any]
     sizes: dict[str, _Sizes]
+    patch_kind: type[Patches] = Patches
 
     def __init__(
         self,
@@ -55,7 +56,7 @@ class EvenOdd:
 
         sizes = self.sizes[device.type]
         self._side = options.patch or sizes.patch
-        self._patches = Patches(pairs, self._patch_sides(), self.network.stride, held_out=False)
+        self._patches = self._patches_of(held_out=False)
         if not self._patches.voxels:
             raise UserError(
                 "There is nothing to train on: the mask, or all that is not padding, lies within "
@@ -71,6 +72,9 @@ class EvenOdd:
 
     def _patch_sides(self) -> Shape:
         return (self._side,) * 3
+
+    def _patches_of(self, held_out: bool) -> Patches:
+        return self.patch_kind(self._pairs, self._patch_sides(), self.network.stride, held_out)
 
     def _default_batch(self, most: int) -> int:
         return most
@@ -91,7 +95,7 @@ class EvenOdd:
 
     @cached_property
     def _held_out(self) -> Tensor:
-        patches = Patches(self._pairs, self._patch_sides(), self.network.stride, held_out=True)
+        patches = self._patches_of(held_out=True)
         count = math.ceil(min(patches.voxels, 2**20) / math.prod(patches.shape))
         return patches.draw(count, self._rng(_VALIDATION_STREAM, 0)).to(self._device)
 
@@ -173,13 +177,16 @@ class Recorrupted(EvenOdd):
     architecture = {"name": "subvoxel", "channels": 16, "coarse_channels": 64, "blocks": 2}  # noqa: RUF012
     sizes = {"cpu": _Sizes(64, 1, 2**21, 1), "cuda": _Sizes(96, 8, 2**25, 8)}  # noqa: RUF012
     _FIRST_SHARE, _LAST_SHARE = 1.0, 0.4
-    _VISITS_PER_VOXEL, _ENOUGH_STEPS = 60, 4000
+    _VISITS_PER_VOXEL, _ENOUGH_STEPS, _MOST_SECONDS = 60, 4000, 420
 
     def _patch_sides(self) -> Shape:
-        # Noise and streaks run across the tilt axis, so that is where a wide patch pays.
-        short = min(self._side, max(20, self._side // 3))
         thin_axes = {tilt_axis(pair.shape) for pair in self._pairs}
-        return tuple(short if thin_axes == {axis} else self._side for axis in range(3))
+        return tuple(self._short_side if thin_axes == {axis} else self._side for axis in range(3))
+
+    @property
+    def _short_side(self) -> int:
+        # Noise and streaks run across the tilt axis, so that is where a wide patch pays.
+        return min(self._side, max(20, self._side // 3))
 
     @property
     def _default_patches(self) -> float:
@@ -205,7 +212,7 @@ class Recorrupted(EvenOdd):
     def budget(self) -> Budget:
         """Give the user's budget, or enough steps to visit each voxel so often."""
         steps = min(30_000, max(300, round(self._default_patches / self._batch)))
-        return self._budget(Budget(steps, seconds=420))
+        return self._budget(Budget(steps, self._MOST_SECONDS))
 
     def optimisers(self) -> list[torch.optim.Optimizer]:
         """Give Muon for the weights and Adam for the biases."""
@@ -226,9 +233,12 @@ class Recorrupted(EvenOdd):
 
     def loss(self, samples: Tensor, fraction: float | None) -> Tensor:
         """Estimate the squared error against the noise-free tomogram, in a half's variances."""
+        return self._denoising_loss(self.network, samples, fraction)
+
+    def _denoising_loss(self, network: Network, samples: Tensor, fraction: float | None) -> Tensor:
         share = self._share(1 if fraction is None else fraction)
         even, odd, weight = samples.split(1, dim=1)
-        error = recorrupted_error(self.network, (even + odd) / 2, (even - odd) / 2, share)
+        error = recorrupted_error(network, (even + odd) / 2, (even - odd) / 2, share)
         return torch.mean(weight * error)
 
     def _share(self, fraction: float) -> float:
@@ -240,13 +250,14 @@ class Recorrupted(EvenOdd):
     def model(self, curve: Sequence[Point], voxel_size_angstrom: float | None) -> Model:
         """Give the trained model."""
         if isinstance(self.network, SubvoxelNet):
-            rng, count = self._rng(_VALIDATION_STREAM, 1), -(-_GRID_VOXELS // self._patch_voxels)
-            patches = (
-                self._patches.draw(count, rng).to(self._device) for _ in range(_GRID_BATCHES)
-            )
-            halves = slice(0, 2 if self._same_views else 1)
-            self.network.measure_grid(p[:, halves].mean(1, keepdim=True) for p in patches)
+            self.network.measure_grid(self._typical_inputs())
         return self._model(curve, voxel_size_angstrom, on_mean=self._same_views)
+
+    def _typical_inputs(self) -> Iterator[Tensor]:
+        rng, count = self._rng(_VALIDATION_STREAM, 1), -(-_GRID_VOXELS // self._patch_voxels)
+        for _ in range(_GRID_BATCHES):
+            patches = self._patches.draw(count, rng).to(self._device)
+            yield patches[:, : 2 if self._same_views else 1].mean(1, keepdim=True)
 
 
 def recorrupted_error(network: Network, mean: Tensor, difference: Tensor, share: float) -> Tensor:
@@ -256,10 +267,15 @@ def recorrupted_error(network: Network, mean: Tensor, difference: Tensor, share:
     """
     signed = torch.stack([difference, -difference])
     result: Tensor = network((mean + share * signed).flatten(0, 1))
-    residual = result.unflatten(0, (2, -1)) - mean
-    # This is the squared error against mean - signed/share, less the noise of that target.
-    error: Tensor = residual * (residual + 2 / share * signed) - difference.square()
-    return error
+    return unbiased_square(result.unflatten(0, (2, -1)) - mean, signed, share)
+
+
+def unbiased_square(residual: Tensor, difference: Tensor, share: float) -> Tensor:
+    """Give the squared error against `mean - difference/share`, less the noise of that target.
+
+    `residual` is the result for `mean + share·difference`, less `mean`.
+    """
+    return residual * (residual + 2 / share * difference) - difference.square()
 
 
 def choose_method(

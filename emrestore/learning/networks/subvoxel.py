@@ -94,6 +94,31 @@ class SubvoxelNet(Network):
         return nn.functional.softshrink(cropped(volumes, keep), _LIMIT).add_(result)
 
 
+class SubvoxelCorrector(SubvoxelNet):
+    """The same layers, for a correction to a denoised volume."""
+
+    # Such a volume has about half the spread of a noisy one.
+    _GAIN = 2.0
+
+    def __init__(self, channels: int, coarse_channels: int, blocks: int) -> None:
+        super().__init__(channels, coarse_channels, blocks)
+        self.reach -= _LOW_PASS_REACH
+
+    def forward(self, volumes: Tensor, keep: Box | None = None) -> Tensor:
+        """Correct volumes, at their lowest frequencies too."""
+        shape = tuple(volumes.shape[2:])
+        keep = keep or whole(shape)
+        box = grown(keep, 0, shape, self.stride)
+        result = self._restore(volumes, box)
+        if not self.training:
+            _by_cell(result).sub_(self.grid[:, None, :, None, :])
+        return cropped(result, relative(keep, box))
+
+    def _restore(self, volumes: Tensor, keep: Box) -> Tensor:
+        scaled = (volumes * self._GAIN).clamp_(-_LIMIT, _LIMIT)
+        return cropped(volumes, keep).add(super()._restore(scaled, keep), alpha=1 / self._GAIN)
+
+
 def _by_cell(volumes: Tensor) -> Tensor:
     """View each of the last three axes as cells, and the four voxels of a cell."""
     for axis in (4, 3, 2):
