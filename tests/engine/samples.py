@@ -17,6 +17,7 @@ from tilt_scenes import ANGLES, write_project
 import emrestore
 from emrestore.bindings import imod_models, relion, serialem
 from emrestore.bindings.cryocare_configs import Config
+from emrestore.bindings.imod.defocus import read_defocus
 from emrestore.bindings.imod.geometry import make_plan
 from emrestore.bindings.particles import read_star
 from emrestore.commands.movie_inputs import find_sources
@@ -90,6 +91,7 @@ def readers(root):
         f"{_STAR}/tomograms.star": lambda path: (star(), list(relion.read_tomograms(path))),
         f"{_STAR}/TS_1.star": star,
         "movies/TS.mdoc": _movies,
+        "a.defocus": read_defocus,
         "defects.txt": lambda path: serialem.read_defects(path, (16, 24), path).tolist(),
         "particles.star": lambda path: [_points(one) for one in read_star(path)],
         "psf.json": lambda path: (read_psf(path), read_noise(path)),
@@ -107,6 +109,7 @@ def readers(root):
 
 
 def write_samples(root):
+    (root / "a.defocus").write_text("5 0 0. 0. 0 3\n1 1 -3 -3 900 800 45 80\n2 2 0 0 700 0 0 85\n")
     _write_series(root)
     blocks = [
         {"TiltAngle": angle, "SubFramePath": f"X:\\{rank}.tif", "ExposureDose": 3.5}

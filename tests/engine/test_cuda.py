@@ -113,3 +113,10 @@ def test_a_segmenter_from_the_gpu_and_diffusion_agree_with_the_cpu():
     assert (cpu.mask != gpu.mask).mean() < 1e-3
     on_cpu, on_gpu = (emrestore.filter_image(even, volume=True, device=d) for d in ("cpu", "cuda"))
     assert (on_cpu - on_gpu).std() < 1e-3 * on_cpu.std()
+
+
+def test_a_wedge_model_from_the_gpu_fills_as_on_the_cpu():
+    given = {"tilt_range": (-60, 60), "defocus_um": 3, "voxel_size_angstrom": 14.0}
+    on_gpu = emrestore.dewedge_arrays(*scene()[:2], device="cuda", steps=30, batch=4, **given)
+    on_cpu = emrestore.dewedge_arrays(*scene()[:2], device="cpu", model=on_gpu.model, **given)
+    assert (on_cpu.volume - on_gpu.volume).std() < 0.02 * on_cpu.volume.std()
