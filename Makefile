@@ -5,7 +5,7 @@ ENGINE := .venv/.installed
 SCIPION := .venv-scipion/.installed
 SCIPION_NEW := .venv-scipion-new/.installed
 
-.PHONY: all demo lint test test-fast test-slow test-engine test-scipion test-scipion-new
+.PHONY: all demo generated lint test test-fast test-slow test-engine test-scipion test-scipion-new
 all: $(ENGINE) $(SCIPION)
 
 $(ENGINE): pyproject.toml constraints.txt
@@ -35,6 +35,11 @@ $(SCIPION) $(SCIPION_NEW): %/.installed: pyproject.toml | %/bin/python
 
 demo: $(ENGINE)
 	.venv/bin/emrestore demo --output demo --overwrite
+
+generated: $(ENGINE) $(SCIPION)
+	.venv/bin/python docs/write_reference.py
+	.venv/bin/python tests/engine/frozen_files.py
+	.venv-scipion/bin/python tests/scipion/frozen.py
 
 lint: $(ENGINE)
 	.venv/bin/ruff check .
