@@ -66,8 +66,8 @@ def _require_engine() -> None:
     if not all(importlib.util.find_spec(name) for name in ("torch", "tyro", "safetensors")):
         raise UserError(
             f"{sys.executable} lacks the engine's libraries. With Scipion, use the command in "
-            "EMRESTORE_HOME/env/bin. Otherwise, with Python 3.10 or later and in emrestore's "
-            'source folder, run: pip install ".[engine]"'
+            "EMRESTORE_HOME/env/bin. Otherwise, with Python 3.10 or later, install emrestore again "
+            'with [engine] after its folder or wheel, as in: pip install ".[engine]"'
         )
 
 
