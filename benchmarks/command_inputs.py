@@ -101,7 +101,7 @@ def configurations(work, folder, shape):
         "train_data": halves,
         "extract": halves | {"path": "out"},
         "train": training | {"path": "out"},
-        "predict": halves | {"path": str(work / "train.safetensors"), "output": "out"},
+        "predict": halves | {"path": str(work / "train/model.safetensors"), "output": "out"},
     }.items():
         (folder / f"{name}.json").write_text(json.dumps(content))
 

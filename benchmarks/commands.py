@@ -27,22 +27,25 @@ from emrestore.contract.options import COMMANDS
 
 SIZES, WAYS = ("small", "usual", "tenfold"), ("command", "python", "scipion")
 VOLUMES = (31, 67, 71), (197, 509, 521), (493, 1019, 1041)
+BINNED = VOLUMES[0], (97, 251, 263), (209, 541, 566)
 IMAGES = (251, 263), (2039, 2053), (6449, 6491)
 #: Each input's maker in command_inputs.py, and its three shapes.
 INPUTS = {
     "pair": ("pair", *VOLUMES),
-    "binned pair": ("pair", VOLUMES[0], (97, 251, 263), (209, 541, 566)),
+    "binned pair": ("pair", *BINNED),
     "image": ("image", *IMAGES),
     "crop": ("image", (61, 67), (127, 131), (401, 415)),
     "movies": ("movies", (1, 10, 251, 263), (1, 10, 4092, 4088), (10, 10, 4092, 4088)),
     "project": ("project", *VOLUMES),
     "slab": ("project", (31, 29, 71), (97, 29, 263), (97, 290, 263)),
     "target": ("target", (1, 251, 263), (1, 761, 1021), (10, 761, 1021)),
-    "configurations": ("configurations", *VOLUMES),
-    "scene": ("nothing", VOLUMES[0], (97, 251, 263), (209, 541, 566)),
+    "configurations": ("configurations", *BINNED),
+    "scene": ("nothing", *BINNED),
     "none": ("nothing", ()),
 }
 HALVES, STEPS = {"even": "{in}", "odd": "{in}"}, {"steps": 20}
+# The inputs' noise is white, and so shows no wedge.
+WEDGE = {**HALVES, "tilt_range": (-60, 60), "trust_tilt_range": True}
 FAST = {"input": "{in}/fast.tif"}
 
 
@@ -61,6 +64,16 @@ class Row(NamedTuple):
 ROWS = {
     "train": Row("train", "pair", {**HALVES, **STEPS}, "CryocareTrain", ("tomograms",)),
     "denoise": Row("denoise", "pair", HALVES, "CryocarePredict", ("tomograms",), "train"),
+    "dewedge, training": Row(
+        "dewedge",
+        "binned pair",
+        {**WEDGE, **STEPS, "stage": "model"},
+        "DewedgeTrain",
+        ("tomograms",),
+    ),
+    "dewedge": Row(
+        "dewedge", "binned pair", WEDGE, "DewedgePredict", ("tomograms",), "dewedge, training"
+    ),
     "train images": Row("train", "image", {**FAST, **STEPS}, "Noise2voidTrain", ("images",)),
     "denoise images": Row("denoise", "image", FAST, "ImagePredict", ("images",), "train images"),
     "halves": Row("halves", "movies", {"input": "{in}"}, "MovieHalves", ("movies",)),
@@ -201,9 +214,10 @@ class Bench:
         }
 
     def model(self, name):
-        path, row = self.work / f"{name}.safetensors", ROWS[name]
+        path, row = self.work / name / "model.safetensors", ROWS[name]
         if not path.exists():
-            self.engine(words_of(row.command, {**self.options(row, "small"), "output": path}))
+            options = {**self.options(row, "small"), "output": path.parent}
+            self.engine(words_of(row.command, options))
         return path
 
     def command(self, row, size):
@@ -297,7 +311,7 @@ class Bench:
 def table(results):
     def cell(name, size, way):
         one = results.get(name, {}).get(size, {}).get(way)
-        return "{cpu_seconds:.1f} ({seconds:.1f}), {peak_gb:.1f}".format(**one) if one else ""
+        return "{cpu_seconds:.1f} s, {peak_gb:.1f} GB".format(**one) if one else ""
 
     for size in SIZES:
         print(
