@@ -23,7 +23,7 @@ LOPSIDED = (-35, 60, 33)
 CPU = torch.device("cpu")
 
 
-@pytest.mark.parametrize("number", range(32))
+@pytest.mark.parametrize("number", range(0, 2048, 65))
 def test_a_turned_patch_has_its_noise_where_the_loss_looks(number):
     pair, turn = scene(tilts=LOPSIDED), Turn.numbered(number)
     noise = torch.tensor(pair.even - pair.odd)[None, :, :40, :48]

@@ -6,6 +6,7 @@ is scored against the halves, over what was measured alone, as in DeepDeWedge.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -32,7 +33,8 @@ from emrestore.tomography.wedge import frequencies, measured_share
 _AXES = (1, 2, 3)
 # The orders of (z, y, x) that move the beam's axis. Each goes with any of eight flips.
 _ORDERS = ((2, 1, 0), (1, 0, 2), (1, 2, 0), (2, 0, 1))
-_TURNS = 8 * len(_ORDERS)
+_TURN_CHOICES = (4, 4, 4, 8, len(_ORDERS))
+_TURNS = math.prod(_TURN_CHOICES)
 _TURN_STREAM = 3
 _WEIGHT_OF_HIDDEN = 2.0
 _TAPER_VOXELS = 4
@@ -43,21 +45,27 @@ _LIMIT = 8.0
 
 
 class Turn(NamedTuple):
-    """Flips of some `(z, y, x)` axes, and then a new order of all three."""
+    """Flips of some `(z, y, x)` axes, a new order of all three, and a small cyclic shift.
 
-    flips: tuple[int, ...]
-    order: tuple[int, int, int]
+    A network's stride folds frequencies into one another. Without the shift, it learns to stow what
+    will be cut out in the wedge that it fills, and to read that back: a fine lattice in the result.
+    """
+
+    flips: tuple[int, ...] = ()
+    order: tuple[int, int, int] = (0, 1, 2)
+    shift: tuple[int, ...] = (0, 0, 0)
 
     @classmethod
     def numbered(cls, number: int) -> "Turn":
-        """Give one of the 32."""
-        flips, order = divmod(number, len(_ORDERS))
-        return cls(tuple(axis for axis in range(3) if flips >> axis & 1), _ORDERS[order])
+        """Give one of the `_TURNS`."""
+        *shift, flips, order = map(int, np.unravel_index(number, _TURN_CHOICES))
+        axes = tuple(axis for axis in range(3) if flips >> axis & 1)
+        return cls(axes, _ORDERS[order], tuple(one - 2 for one in shift))
 
     def __call__(self, volumes: Tensor) -> Tensor:
         """Turn `(batch, z, y, x)` volumes."""
         flipped = volumes.flip([axis + 1 for axis in self.flips])
-        return flipped.permute(0, *(axis + 1 for axis in self.order))
+        return flipped.permute(0, *(axis + 1 for axis in self.order)).roll(self.shift, _AXES)
 
 
 class WedgeFilling(Recorrupted):
@@ -108,7 +116,7 @@ class WedgeFilling(Recorrupted):
     def validation_samples(self) -> Tensor:
         """Give patches that are scored on the held-out rows, with the turns in turn."""
         samples = self._held_out.clone()
-        samples[:, 3, 0, 0, 1] = torch.arange(len(samples)) * 13 % _TURNS
+        samples[:, 3, 0, 0, 1] = torch.arange(len(samples)) * 717 % _TURNS
         return samples
 
     def loss(self, samples: Tensor, fraction: float | None) -> Tensor:
@@ -142,7 +150,7 @@ class WedgeFilling(Recorrupted):
             _Spectra(
                 *map(torch.stack, zip(*(_spectra(i, shape, t, even.device) for i in imagings)))
             )
-            for t in (Turn((), (0, 1, 2)), turn)
+            for t in (Turn(), Turn(turn.flips, turn.order))
         )
         has_ctf, share = imagings[0].ctf is not None, self._share(1)
         with torch.no_grad():
