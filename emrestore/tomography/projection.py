@@ -41,17 +41,23 @@ class Strip(NamedTuple):
 class _Taps:
     """The sparse matrix from runs of pixels to the runs of voxels in a tile."""
 
-    #: The place in the strip of each run of pixels.
-    starts: Tensor
+    #: Each run of pixels: its column among all the views', and its first row less the voxels'.
+    columns: Tensor
+    rows: Tensor
     #: `(voxel, tap)`, with voxels in x-z order: a run of pixels, and its weight.
     indices: Tensor
     weights: Tensor
+
+    def starts(self, strip: Strip, y: slice) -> Tensor:
+        """Give the place in a strip of each run of pixels, for the voxels of some rows."""
+        starts = self.rows.add(self.columns, alpha=strip.values.shape[2])
+        return starts.add_(y.start - strip.first_row)
 
     @cached_property
     def transposed(self) -> tuple[Tensor, Tensor, Tensor]:
         """The same by run of pixels: the voxels, where each run's begin, and their weights."""
         indices, order = self.indices.flatten().sort(stable=True)
-        every = torch.arange(len(self.starts), device=indices.device, dtype=indices.dtype)
+        every = torch.arange(len(self.rows), device=indices.device, dtype=indices.dtype)
         voxels, offsets = order // self.indices.shape[1], torch.searchsorted(indices, every)
         return voxels.int(), offsets.int(), self.weights.flatten()[order]
 
@@ -78,7 +84,8 @@ class Projector:
             runs = volume[tile].permute(2, 0, 1).flatten(0, 1).contiguous()
             voxels, offsets, weights = taps.transposed
             sums = embedding_bag(voxels, runs, offsets, mode="sum", per_sample_weights=weights)
-            places = taps.starts[:, None] + torch.arange(runs.shape[1], device=volume.device)
+            along = torch.arange(runs.shape[1], device=volume.device)
+            places = taps.starts(strip, tile[1])[:, None] + along
             strip.values.view(-1).index_add_(0, places.flatten(), sums.flatten())
         return self._images_of(strip).contiguous()
 
@@ -98,7 +105,7 @@ class Projector:
         for tile, taps in self._taps(strip, box):
             z, y, x = relative(tile, box)
             runs = flat.unfold(0, (y.stop - y.start) * channels, channels)
-            torch.index_select(runs, 0, taps.starts, out=table.resize_(0))
+            torch.index_select(runs, 0, taps.starts(strip, tile[1]), out=table.resize_(0))
             sums = embedding_bag(taps.indices, table, mode="sum", per_sample_weights=taps.weights)
             target = result[:, z, y, x].permute(1, 2, 0, 3)
             target.copy_(_transposed(sums.view(target.shape[3], -1)).view(target.shape))
@@ -127,12 +134,11 @@ class Projector:
         planes, columns = _TILE[strip.values.device.type]
         tiles = [*itertools.product(_even_pieces(box[0], planes), pieces(box[2], columns))]
         for y in _even_pieces(box[1], self.run_rows):
-            middle, lines = (y.stop - y.start - 1) / 2, None
-            run = y.start - strip.first_row, middle, strip.values.shape, strip.values.device
+            lines = None
             for z, x in tiles:
-                key = (*run, z.start, z.stop, x.start, x.stop)
+                key = (strip.values.device, z.start, z.stop, x.start, x.stop)
                 if (taps := self._kept.get(key)) is None:
-                    near, step = lines = lines or self._lines(box, y, strip.first_row)
+                    near, step = lines = lines or self._lines(box, y)
                     here = slice(x.start - box[2].start, x.stop - box[2].start)
                     first = near[here] + (z.start - box[0].start) * step[here]
                     taps = _tile_taps(strip.values, z.stop - z.start, first, step[here])
@@ -141,14 +147,12 @@ class Projector:
                         self._bytes_to_keep -= taps.indices.nbytes + taps.weights.nbytes
                 yield (z, y, x), taps
 
-    def _lines(
-        self, box: Box, y: slice, first_row: int
-    ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """Give where in a strip the first plane's runs begin, and how they move with each plane."""
+    def _lines(self, box: Box, y: slice) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """Give where the first plane's runs begin, from row y on, and their move with a plane."""
         x, middle = np.arange(box[2].start, box[2].stop), (y.stop - y.start - 1) / 2
         near, far = self.geometry.positions(x, y.start + middle, [[box[0].start], [box[0].stop]])
         step = (far - near) / (box[0].stop - box[0].start)
-        return near + np.array([1, -middle - first_row]), step
+        return near + np.array([1, -middle - y.start]), step
 
 
 def run_rows(geometry: TiltGeometry, error_px: float) -> int:
@@ -180,7 +184,7 @@ def _tile_taps(
     values: Tensor, planes: int, first: NDArray[np.float64], step: NDArray[np.float64]
 ) -> _Taps:
     """Interpolate at `(x, view, 2)` columns and rows of a strip, which move by `step` a plane."""
-    (views, width, height, _), device = values.shape, values.device
+    (views, width, _, _), device = values.shape, values.device
     last = first + (planes - 1) * step
     corner = np.floor(np.minimum(first, last).min(axis=0) + _NEGLIGIBLE_PX)
     reach = (np.maximum(first, last).max(axis=0) - corner).max(axis=0)
@@ -190,7 +194,7 @@ def _tile_taps(
 
     view, corner_at = np.arange(views)[:, None, None], corner.astype(np.int64)[:, None, None]
     column = (corner_at[..., 0] + np.arange(columns)[:, None]).clip(0, width - 1)
-    starts = (view * width + column) * height + corner_at[..., 1] + np.arange(rows)
+    runs = np.array(np.broadcast_arrays(view * width + column, corner_at[..., 1] + np.arange(rows)))
 
     z = torch.arange(planes, device=device, dtype=torch.float32)[:, None]
 
@@ -209,5 +213,5 @@ def _tile_taps(
         neighbours += [1, rows + 1]
     offsets = np.add.outer(neighbours, np.arange(views) * columns * rows).astype(np.int32)
     indices = nearest[:, None] + torch.from_numpy(offsets).to(device)
-    starts_at = torch.from_numpy(starts.ravel()).to(device)
-    return _Taps(starts_at, indices.flatten(1), torch.cat(weights, dim=1))
+    of_columns, of_rows = torch.from_numpy(runs.reshape(2, -1)).to(device)
+    return _Taps(of_columns, of_rows, indices.flatten(1), torch.cat(weights, dim=1))

@@ -23,6 +23,10 @@ _PIECE_BYTES = 500e6
 # Upright slices need a margin, and have to be turned.
 _TURNING_COST = 1.4
 _BAND_ROWS = _SLAB_PLANES = 64
+# With its margins, such a band is still one run of the projector's.
+_TURNED_BAND_ROWS = 88
+# The planes of an upright slab, and those that are turned at once and so stay in the cache.
+_UPRIGHT_PLANES, _TURNED_PLANES = 32, 8
 _FILTERED_AT_ONCE = {"cpu": 2**18, "cuda": 2**25}
 # IMOD repeats the first and the last row so many times, before it takes the fill.
 _CLAMPED_ROWS = 3
@@ -70,7 +74,8 @@ class Reconstructor:
 
     def pieces(self) -> list[Box]:
         """Cut the tomogram into boxes that can be made side by side."""
-        planes, rows, width = self._shape[0], _BAND_ROWS, slice(0, self._shape[2])
+        planes, width = self._shape[0], slice(0, self._shape[2])
+        rows = _BAND_ROWS if self._to_upright is None else _TURNED_BAND_ROWS
 
         def size(planes: int, rows: int) -> int:
             return self.bytes_needed((slice(0, planes), slice(0, rows), width))
@@ -84,9 +89,9 @@ class Reconstructor:
 
     def bytes_needed(self, box: Box) -> int:
         """Estimate the memory that making a box takes."""
-        geometry, seen = self._projector.geometry, self._projector.rows_seen(self._source(box))
+        geometry, seen = self._projector.geometry, self._rows_seen(box)
         strip = geometry.views * geometry.image_shape[1] * (seen.stop - seen.start)
-        slab = math.prod(box_shape(self._source((pieces(box[0], _SLAB_PLANES)[0], *box[1:]))))
+        slab = math.prod(box_shape((pieces(box[0], _SLAB_PLANES)[0], *box[1:])))
         return int(4 * len(self._channels) * (strip + 3 * slab)) + 2**26
 
     @torch.inference_mode()
@@ -95,12 +100,20 @@ class Reconstructor:
 
         Each slab overwrites the one before.
         """
+        strip = self._strip(self._rows_seen(box))
+        if self._to_upright is not None:
+            yield from self._turned(strip, box)
+            return
         memory = torch.empty(0, device=self._device)
-        strip = self._strip(self._projector.rows_seen(self._source(box)))
         for planes in pieces(box[0], _SLAB_PLANES):
             slab = (planes, *box[1:])
-            values = self._projector.back_project_box(strip, self._source(slab), memory)
-            yield slab, values if self._to_upright is None else self._turned(values, slab)
+            yield slab, self._projector.back_project_box(strip, slab, memory)
+
+    def _rows_seen(self, box: Box) -> slice:
+        if self._to_upright is None:
+            return self._projector.rows_seen(box)
+        seen = list(map(self._projector.rows_seen, self._upright_slabs(box)))
+        return slice(min(rows.start for rows in seen), max(rows.stop for rows in seen))
 
     def _strip(self, rows: slice) -> Strip:
         """Read, filter and weigh some rows of every view."""
@@ -126,33 +139,56 @@ class Reconstructor:
                     target[:, :, unseen] = fill
         return Strip(values, rows.start)
 
-    def _upright_places(self, z: NDArray[np.int64], y: NDArray[np.int64]) -> NDArray[np.float64]:
-        """Give the `(2, z, y)` upright planes and rows of some of the tomogram's."""
+    def _upright_places(self, box: Box) -> NDArray[np.float64]:
+        """Give the `(2, z, y)` upright planes and rows of a box's lines."""
         assert self._to_upright is not None
         _, by_y, by_z, start = self._to_upright[2:0:-1, :, None, None].swapaxes(0, 1)
-        return np.asarray(by_z * z[:, None] + by_y * y + start, np.float64)
+        z, y = np.ogrid[box[:2]]
+        return np.asarray(by_z * z + by_y * y + start, np.float64)
 
-    def _source(self, box: Box) -> Box:
-        """Give the projector's voxels that a box is interpolated from."""
-        if self._to_upright is None:
-            return box
-        places = self._upright_places(*(np.array([s.start, s.stop - 1]) for s in box[:2]))
-        return (*(slice(math.floor(p.min()) - 1, math.floor(p.max()) + 3) for p in places), box[2])
+    def _upright_slabs(self, box: Box) -> list[Box]:
+        """Give the boxes of one shape that a box is interpolated from, each at its own rows.
 
-    def _turned(self, upright: Tensor, box: Box) -> Tensor:
-        places = self._upright_places(*(np.arange(s.start, s.stop) for s in box[:2]))[..., None]
+        Their planes lie on one grid for all boxes, so that the projector can keep its weights.
+        """
+        planes, rows = np.floor(self._upright_places(box)).astype(int)
+        lowest, highest = (planes - 1) // _UPRIGHT_PLANES, (planes + 2) // _UPRIGHT_PLANES
+        numbers = range(lowest.min(), highest.max() + 1)
+        own = [rows[(lowest == number) | (highest == number)] for number in numbers]
+        height = int(max(map(np.ptp, own))) + 4
+        corners = [(n * _UPRIGHT_PLANES, int(seen.min()) - 1) for n, seen in zip(numbers, own)]
+        return [(slice(z, z + _UPRIGHT_PLANES), slice(y, y + height), box[2]) for z, y in corners]
+
+    def _turned(self, strip: Strip, box: Box) -> Iterator[tuple[Box, Tensor]]:
+        """Make upright slabs into a ring, and interpolate each of the box's planes from that."""
+        slabs, places = self._upright_slabs(box), self._upright_places(box)[..., None]
         neighbours = np.floor(places) + np.arange(-1, 3)
-        along_z, along_y = catmull_rom(np.abs(neighbours - places))
-        planes, rows = (n - side.start for n, side in zip(neighbours, self._source(box)))
-        indices = planes[..., None] * upright.shape[2] + rows[..., None, :]
-        weights = along_z[..., None] * along_y[..., None, :]
-        taps = torch.tensor(indices.reshape(-1, 16), dtype=torch.int64, device=self._device)
-        shares = torch.tensor(weights.reshape(-1, 16)).to(upright)
-        lines = upright.flatten(0, 2)
-        firsts = torch.arange(0, len(lines), len(lines) // len(upright), device=self._device)
-        taps, shares = (taps + firsts[:, None, None]).flatten(0, 1), shares.repeat(len(upright), 1)
-        turned = embedding_bag(taps, lines, mode="sum", per_sample_weights=shares)
-        return turned.view(-1, *box_shape(box))
+        along_z, along_y = catmull_rom(np.abs(neighbours - places)).astype(np.float32)
+        planes, rows = neighbours.astype(np.int32)
+        number, plane = np.divmod(planes - slabs[0][0].start, _UPRIGHT_PLANES)
+        parts = pieces(slice(0, len(planes)), _TURNED_PLANES)
+        held, channels = 1 + max(int(np.ptp(number[part])) for part in parts), len(self._channels)
+        ring = torch.empty(held, channels, *box_shape(slabs[0]), device=self._device)
+        depth, height = ring.shape[2:4]
+        first_rows = np.array([slab[1].start for slab in slabs])
+        firsts = (number % held * channels * depth + plane) * height - first_rows[number]
+        of_channel = torch.arange(channels, device=self._device)[:, None, None] * (depth * height)
+        in_ring = [-1] * held
+        for part in parts:
+            for index in set(range(number[part].min(), number[part].max() + 1)) - set(in_ring):
+                self._projector.back_project_box(strip, slabs[index], ring[index % held])
+                in_ring[index % held] = index
+            taps, shares = (
+                torch.from_numpy(table.reshape(-1, 16)).to(self._device)
+                for table in (
+                    firsts[part, :, :, None] + rows[part, :, None],
+                    along_z[part, :, :, None] * along_y[part, :, None],
+                )
+            )
+            taps, shares = (taps + of_channel).flatten(0, 1), shares.repeat(channels, 1)
+            turned = embedding_bag(taps, ring.flatten(0, 3), mode="sum", per_sample_weights=shares)
+            slab = (slice(box[0].start + part.start, box[0].start + part.stop), *box[1:])
+            yield slab, turned.view(-1, *box_shape(slab))
 
 
 def _to_upright(geometry: TiltGeometry) -> NDArray[np.float64]:

@@ -89,6 +89,18 @@ def test_the_fast_way_agrees_with_the_exact_one(bends, least, monkeypatch):
         assert correlation(fast[20:50, 10:-10, 15:25], exact[20:50, 10:-10, 15:25]) > needed
 
 
+@pytest.mark.parametrize("x_tilt", [-25, 3, 12])
+def test_upright_slabs_leave_no_seams(x_tilt, monkeypatch):
+    monkeypatch.setattr(reconstruction, "_ALWAYS_EXACT", 0)
+    geometry = geometry_of((90, 120, 20), ANGLES, x_tilt, 0)
+    images = np.random.default_rng(0).normal(size=(9, 120, 20)).astype(np.float32)
+    volume, maker = reconstructed(geometry, images, False)
+    assert maker._to_upright is not None
+    for name in ("_TURNED_BAND_ROWS", "_UPRIGHT_PLANES", "_TURNED_PLANES"):
+        monkeypatch.setattr(reconstruction, name, 200)
+    assert np.abs(reconstructed(geometry, images, False)[0] - volume).max() < 1e-3 * volume.std()
+
+
 def test_small_pieces_give_the_same_tomogram(monkeypatch):
     geometry = TiltGeometry.single_axis(ANGLES, (140, 30, 20))
     images = np.random.default_rng(0).normal(size=(9, 30, 20)).astype(np.float32)
