@@ -7,9 +7,12 @@ Stages, each of which updates results/denoising.json:
   pace      time a few steps of cryoCARE and of the cryocare preset (needs an idle machine)
   timed     time and score our short runs (needs an idle machine)
   long      our five-minute runs, and the cryocare preset for ten times our one-minute run
+  started   time our shortest runs from the pretrained weights (needs an idle machine)
+  minute    from those weights, take the steps of the one-minute run of `timed`
   table     print the comparison
 
-`settings`, `curves` and `long` count steps, so other work on the machine does not affect them.
+`timed` and `long` train from scratch. `settings`, `curves`, `long` and `minute` count steps, so
+other work on the machine does not affect them.
 """
 
 import argparse
@@ -88,13 +91,14 @@ class Benchmark:
         flags = "--epochs=1", f"--steps-per-epoch={steps}", "--validation-batches=1"
         return self.peer(scene, folder, settings, steps, *flags)["seconds_per_step"]
 
-    def ours(self, scene, name, **options):
+    def ours(self, scene, name, from_scratch=True, **options):
         even, odd = self.halves(scene, "train")
         model = self.work / f"{scene}_{name}.safetensors"
         if "train_seconds" in options:
             model.unlink(missing_ok=True)
         command = [sys.executable, "-m", "emrestore", "train", "--even", even, "--odd", odd]
         command += ["--output", model, "--device", "cpu", "--overwrite"]
+        command += ["--from-scratch"] * from_scratch
         command += [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
         run = measures.timed(command, self.arguments.cores)
         figures = json.loads(model.with_suffix(".training.json").read_text())["figures"]
@@ -148,8 +152,25 @@ class Benchmark:
             kept = ("steps", "db", "shells_db", "error")
             yield f"long/{scene}", {n: {k: r[k] for k in kept if k in r} for n, r in runs.items()}
 
+    def started(self, results):
+        steps = 1800 / results["pace"]["seconds_per_step"]["cryocare"]
+        for scene in self.arguments.scenes:
+            wanted, runs = peer_quality(results[f"curve/{scene}"]["points"], steps), []
+            for seconds in (1, *LADDER_SECONDS):
+                runs.append(self.ours(scene, "started", False, train_seconds=seconds))
+                if runs[-1]["db"] >= wanted:
+                    break
+            yield f"started/{scene}", {"input": self.input_quality(scene), "runs": runs}
+
+    def minute(self, results):
+        for scene in self.arguments.scenes:
+            steps = results[f"timed/{scene}"]["runs"][-1]["steps"]
+            run = self.ours(scene, "minute", False, steps=steps)
+            yield f"minute/{scene}", {k: run[k] for k in ("steps", "db", "shells_db") if k in run}
+
     def table(self, results):
-        print("Scene | cryoCARE 1, 5, 30 min | ours 1, 5 min | time to its 30 | worst shell")
+        print("Scene | cryoCARE 1, 5, 30 min | from scratch: 1, 5 min | time to its 30 |", end=" ")
+        print("pretrained: 1 min | time to its 30 | worst shell from scratch")
         for scene in self.arguments.scenes:
             curve, short, long = (results[f"{k}/{scene}"] for k in ("curve", "timed", "long"))
             stored, now = (part["input"].get("shells_db", 0) for part in (curve, short))
@@ -158,15 +179,20 @@ class Benchmark:
             pace = results["pace"]["seconds_per_step"]["cryocare"]
             theirs = [peer_quality(curve["points"], 60 * minutes / pace) for minutes in (1, 5, 30)]
             minute = short["runs"][-1]
-            reached = next((r["seconds"] for r in short["runs"] if r["db"] >= theirs[-1]), math.inf)
             cells = [f"{db:.2f} dB" for db in (*theirs, minute["db"], long["five_minutes"]["db"])]
-            cells.append(f"{reached:.0f} s ({1800 / reached:.0f}×)")
+            cells += [time_to(theirs[-1], short), f"{results[f'minute/{scene}']['db']:.2f} dB"]
+            cells.append(time_to(theirs[-1], results[f"started/{scene}"]))
             if scene != "real":
                 # A shell has signal if that is at least a hundredth of its noise.
                 margins = np.subtract(minute["shells_db"], long["preset"]["shells_db"])
                 cells.append(f"{margins[np.array(now) > -20].min():+.2f} dB")
             print(" | ".join([scene, *cells]))
         return ()
+
+
+def time_to(db, ladder):
+    reached = next((run["seconds"] for run in ladder["runs"] if run["db"] >= db), math.inf)
+    return f"{reached:.1f} s ({1800 / reached:.0f}×)"
 
 
 def peer_quality(points, steps):
@@ -181,9 +207,8 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument(
-        "stages", nargs="+", choices=["settings", "curves", "pace", "timed", "long", "table"]
-    )
+    stages = ["settings", "curves", "pace", "timed", "long", "started", "minute", "table"]
+    parser.add_argument("stages", nargs="+", choices=stages)
     parser.add_argument("--cryocare-python", type=Path, help="a Python that has cryoCARE 0.3")
     parser.add_argument("--data", type=Path, help="the test data, for the real pair")
     parser.add_argument("--work", type=Path, default=Path("build/benchmarks"))

@@ -87,9 +87,9 @@ def main():
         flags = (
             "--depth=3 --patch=32 --batch=1 --epochs=1 --steps-per-epoch=2 --validation-batches=1"
         )
-        measures.timed(
-            [*driver, even, odd, work / "large", *flags.split()], arguments.cores, PEER_ENVIRONMENT
-        )
+        if not (work / "large/2.tar.gz").exists():
+            command = [*driver, even, odd, work / "large", *flags.split()]
+            measures.timed(command, arguments.cores, PEER_ENVIRONMENT)
         # These are the fewest tiles that fit in 24 GB, and so the fastest.
         results["cryocare"] = cryocare(even, odd, work / "large/2.tar.gz", [1, 1, 2], arguments)
         results["ratio"] = round(results["cryocare"]["seconds"] / runs[1]["seconds"], 1)

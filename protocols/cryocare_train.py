@@ -8,11 +8,11 @@ from typing import Any
 from pyworkflow.protocol import params
 
 from emrestore.contract.errors import UserError
-from emrestore.contract.options.training import CheckOptions, TrainingOptions
+from emrestore.contract.options.training import CheckOptions, StartOptions, TrainingOptions
 from emrestore.contract.pairing import PairPaths
 from emrestore.contract.plots import snr_text
 from emrestore_plugin.conversion import path_of
-from emrestore_plugin.forms import add_options, checked_options
+from emrestore_plugin.forms import add_options, checked_options, read_options
 from emrestore_plugin.objects import EmrestoreModel
 from emrestore_plugin.protocols.base import Offer, Work
 from emrestore_plugin.protocols.halves_input import ProtEmrestoreHalvesBase
@@ -57,9 +57,11 @@ class ProtEmrestoreCryocareTrain(TrainsModel, ProtEmrestoreHalvesBase):
 
     def _define_method_params(self, form: Any) -> None:
         add_options(form, TrainingOptions, leave_out=["paper"])
+        add_options(form, StartOptions)
 
     def _settings(self) -> dict[str, Any]:
         values, start = checked_options(self, TrainingOptions), self.start_model.get()
+        values.update(read_options(self, StartOptions))
         return {**values, **self._check_settings(start), "model": start and start.getFileName()}
 
     def _offer(self) -> Offer:
@@ -128,6 +130,8 @@ class ProtEmrestoreCryocareTrain(TrainsModel, ProtEmrestoreHalvesBase):
             "default": "a compact network and recorruption of the halves",
             "cryocare": "the published U-Net and recipe",
         }[figures["options"]["preset"]]
+        if figures["options"].get("from_scratch") is False:
+            recipe += ", from weights pretrained on simulated cells"
         return [
             f"A denoiser was trained on the even and odd halves of {figures['tomograms']} "
             f"tomogram(s) at {figures['voxel_size_angstrom']:g} Å per voxel, after cryoCARE "

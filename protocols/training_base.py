@@ -49,7 +49,7 @@ class TrainsModel(ProtEmrestoreBase):
             pointerClass="EmrestoreModel",
             allowsNull=True,
             label="Fine-tune (optional)",
-            help="Start from this model instead of from scratch.",
+            help="Start from this model's weights.",
         )
 
     def _start_files(self) -> list[Path]:

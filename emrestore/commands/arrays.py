@@ -16,7 +16,7 @@ from emrestore.commands.session import train_model
 from emrestore.contract.errors import UserError
 from emrestore.contract.imaging import Imaging
 from emrestore.contract.options.base import DeviceOptions, PredictionOptions, option
-from emrestore.contract.options.training import CheckOptions, TrainingOptions
+from emrestore.contract.options.training import CheckOptions, StartOptions, TrainingOptions
 from emrestore.contract.options.wedge import CtfOptions, WedgeOptions
 from emrestore.io.models import write_model
 from emrestore.learning.model import Model
@@ -26,7 +26,7 @@ ModelSource = Model | str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
-class ArrayOptions(PredictionOptions, CheckOptions, DeviceOptions, TrainingOptions):
+class ArrayOptions(PredictionOptions, CheckOptions, DeviceOptions, StartOptions, TrainingOptions):
     """The options that do not concern files."""
 
 
@@ -62,7 +62,7 @@ def train_arrays(
     model: ModelSource | None = None,
     **options: Any,
 ) -> Model:
-    """Train on one pair of halves or on lists of them, from scratch or from `model`."""
+    """Train on one pair of halves or on lists of them. A `model` is fine-tuned."""
     settings = ArrayOptions.from_mapping(options)
     evens, odds, masks = (x if isinstance(x, list | tuple) else [x] for x in (even, odd, mask))
     if mask is None:
@@ -122,7 +122,7 @@ def _restored(
     volume = np.empty(halves.shape, np.float32)
     for box, values in predictor.restore():
         volume[box] = values
-    return Denoised(volume, model, figures)
+    return Denoised(volume, model, figures())
 
 
 def load_model(source: ModelSource) -> Model:

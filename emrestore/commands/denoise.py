@@ -113,13 +113,14 @@ class _Denoiser:
         """Write one result and its report, and give its figures."""
         halves = open_halves(replace(paths, mask=None), self._options)
         from emrestore.commands.restoring import prepare
+        from emrestore.learning.devices import describe_device
         from emrestore.quality.report import report_png
 
         model, result = self._model, item.outputs["result"]
-        predictor, figures = prepare(halves, model, self._options)
-        with Meter(f"Denoising {paths.name} on {figures['device']}") as meter:
+        predictor, measure = prepare(halves, model, self._options)
+        with Meter(f"Denoising {paths.name} on {describe_device(predictor.device)}") as meter:
             write_like(result, _metered(predictor, meter), MrcVolume(paths.even), _label(paths))
-        figures |= self._check(paths, result) if self._check else {}
+        figures = measure() | (self._check(paths, result) if self._check else {})
         if model.info.wedge:
             figures["summary"] = wedge_text(figures)
         both = halves.even, halves.odd

@@ -1,7 +1,8 @@
 """Getting a model ready for one tomogram, and the figures that describe the result."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,18 +22,35 @@ from emrestore.quality.snr import estimate_snr
 _ALIKE_DEG = 8
 
 
-def prepare(halves: Halves, model: Model, options: Options) -> tuple[Predictor, dict[str, Any]]:
-    """Check that a model suits two halves, and estimate what it will do for them."""
+def prepare(
+    halves: Halves, model: Model, options: Options
+) -> tuple[Predictor, Callable[[], dict[str, Any]]]:
+    """Check that a model suits two halves. Gives its predictor, and the result's figures.
+
+    Those cost less once the result has been made.
+    """
     device, checks = choose_device(options.only(DeviceOptions).device), options.only(CheckOptions)
     check_model(model, halves.imaging, is_start=False)
     name, size = halves.names[0], halves.voxel_size_angstrom
     check_voxel_sizes({name: size, "the model": model.info.voxel_size_angstrom}, checks)
     memory_gb = options.only(PredictionOptions).tile_memory_gb
     pair = halves.survey(checks)
-    predictor = Predictor(model, pair, device, memory_gb)
+    predictor = plain = Predictor(model, pair, device, memory_gb)
+    if ctf := pair.imaging.ctf:
+        network = correcting(model.network, ctf, _ctf_is_in_loss(model))
+        predictor = Predictor(Model(network, model.info), pair, device, memory_gb)
+    return predictor, partial(_figures, halves, model, plain)
+
+
+def _ctf_is_in_loss(model: Model) -> bool:
+    return bool(model.info.wedge and model.info.wedge["corrects_ctf"])
+
+
+def _figures(halves: Halves, model: Model, predictor: Predictor) -> dict[str, Any]:
+    pair, name, size = predictor.pair, halves.names[0], halves.voxel_size_angstrom
     figures = snr_figures([predictor])
     figures |= {
-        "device": describe_device(device),
+        "device": describe_device(predictor.device),
         "shape": halves.shape,
         "voxel_size_angstrom": size,
     }
@@ -56,14 +74,12 @@ def prepare(halves: Halves, model: Model, options: Options) -> tuple[Predictor, 
         figures["tilt_range_deg"] = pair.imaging.tilt_range_deg
         notes += _wedge_notes(halves.imaging, pair.imaging, wedge["tilt_ranges_deg"])
     if ctf := pair.imaging.ctf:
-        in_loss = bool(wedge and wedge["corrects_ctf"])
+        in_loss = _ctf_is_in_loss(model)
         figures["ctf"] = asdict(ctf) | {"corrected_by": "loss" if in_loss else "filter"}
         notes += ["The SNR is that before deconvolution."] * bool(figures["snr"])
-        network = correcting(model.network, ctf, in_loss)
-        predictor = Predictor(Model(network, model.info), pair, device, memory_gb)
     for note in notes:
         log.warning("%s: %s", name, note)
-    return predictor, figures | {"notes": notes}
+    return figures | {"notes": notes}
 
 
 def _wedge_notes(given: Imaging, found: Imaging, trained: Sequence[TiltRange]) -> list[str]:

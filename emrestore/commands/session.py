@@ -22,15 +22,16 @@ from emrestore.contract.errors import RANK_LOST, Problems, UserError
 from emrestore.contract.imaging import range_text
 from emrestore.contract.jobs import to_json
 from emrestore.contract.options.base import DeviceOptions, Options
-from emrestore.contract.options.training import CheckOptions, TrainingOptions
+from emrestore.contract.options.training import CheckOptions, StartOptions, TrainingOptions
 from emrestore.contract.plots import snr_text
 from emrestore.io.atomic import write_bytes
-from emrestore.io.models import read_tensors, write_tensors
+from emrestore.io.models import START, read_model, read_tensors, write_tensors
 from emrestore.learning.devices import choose_device, describe_device
 from emrestore.learning.methods.cryocare import choose_method
 from emrestore.learning.methods.wedge import WedgeFilling
 from emrestore.learning.model import Model
-from emrestore.learning.pairs import HalfPair
+from emrestore.learning.networks.subvoxel import SubvoxelNet
+from emrestore.learning.pairs import HalfPair, tilt_axis
 from emrestore.learning.prediction import Predictor
 from emrestore.learning.training import Budget, Diverged, Method, Point, Trainer
 
@@ -98,9 +99,12 @@ def train_model(
     pairs = _survey_all(inputs, checks)
 
     fills = inputs[0].imaging.tilt_range_deg is not None
-    recipe = WedgeFilling if fills else choose_method
-    method = recipe(pairs, options.only(TrainingOptions), device, start)
+    recipe, settings = WedgeFilling if fills else choose_method, options.only(TrainingOptions)
+    is_new_default = not (fills or start) and settings.preset == "default"
+    is_pretrained = is_new_default and not options.only(StartOptions).from_scratch
+    method = recipe(pairs, settings, device, _pretrained(pairs) if is_pretrained else start)
     what = "to fill the wedge" if fills else f"the {method.options.preset} preset"
+    what += " from pretrained weights" * is_pretrained
     log.info(
         "Training %s on %s, with %d tomogram%s.",
         *(what, describe_device(device), len(pairs), "s" * (len(pairs) > 1)),
@@ -111,7 +115,8 @@ def train_model(
 
     sample = pairs[:: -(-len(pairs) // _TOMOGRAMS_FOR_SNR)]
     quality = snr_figures([Predictor(model, pair, device, None) for pair in sample])
-    model = Model(model.network, replace(model.info, snr=quality["snr"]))
+    used = model.info.options | ({"from_scratch": not is_pretrained} if is_new_default else {})
+    model = Model(model.network, replace(model.info, snr=quality["snr"], options=used))
     figures = training_figures(model, trainer) | quality | {"tomograms": len(pairs)}
     if wedge := model.info.wedge:
         ranges = dict.fromkeys(map(range_text, wedge["tilt_ranges_deg"]))
@@ -120,6 +125,14 @@ def train_model(
     summary = figures.get("summary") or snr_text(figures)
     log.info("Trained %d steps in %.0f s. %s.", trainer.step, trainer.seconds, summary)
     return model, figures
+
+
+def _pretrained(pairs: Sequence[HalfPair]) -> Model:
+    model = read_model(START)
+    assert isinstance(model.network, SubvoxelNet)
+    if all(tilt_axis(pair.shape) == 0 for pair in pairs):
+        model.network.swap_z_and_y()
+    return model
 
 
 def _survey_all(inputs: Sequence[Halves], checks: CheckOptions) -> list[HalfPair]:

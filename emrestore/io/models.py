@@ -14,6 +14,9 @@ from emrestore.io.atomic import write_bytes
 from emrestore.io.model_header import FORMAT_VERSION, HEADER_KEY, opened
 from emrestore.learning.model import Model, ModelInfo
 
+#: The weights that the default denoiser of tomograms starts from, by benchmarks/pretrain.py.
+START = Path(__file__).with_name("start.safetensors")
+
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str, Any]) -> None:
     """Write named tensors with a JSON header. The same content gives the same bytes."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -42,7 +43,7 @@ class Predictor:
     def __init__(
         self, model: Model, pair: HalfPair, device: torch.device, tile_memory_gb: float | None
     ) -> None:
-        self._network, self.pair, self._device = on_device(model.network, device), pair, device
+        self._network, self.pair, self.device = on_device(model.network, device), pair, device
         self._network.eval()
         self._on_mean = model.info.applied_to == "mean"
         stored = Level(**model.info.normalisation) if model.info.normalisation else None
@@ -52,27 +53,41 @@ class Predictor:
         # cryoCARE's models are reproduced to 1e-4, which half precision would not do.
         self._dtype = torch.float16 if device.type == "cuda" and not stored else torch.float32
         self.tiling = tiling_for(self._network, pair.shape, device, tile_memory_gb)
+        #: What `restore` made of each held-out region: of the mean, or of each half.
+        self._held_out: list[tuple[Box, Tensor]] = []
 
     def restore(self) -> Iterator[tuple[Box, NDArray[np.float32]]]:
         """Yield the denoised volume box by box, in the input's units."""
-        return apply_tiled(self._restore_tile, self.tiling)
+        count, regions = 1 if self._on_mean else 2, _held_out_regions(self.pair)
+        held_out = [(region, torch.empty(count, *box_shape(region))) for region in regions]
+        yield from apply_tiled(partial(self._restore_tile, held_out), self.tiling)
+        self._held_out = held_out
 
     def held_out_sums(self, unseen: Box | None = None) -> Iterator[PartSums]:
         """Yield the sums behind the SNR, from the rows that training leaves out or another box."""
         regions = [unseen] if unseen else _held_out_regions(self.pair)
         for region in regions:
             fields = torch.empty(4, *box_shape(region))
-            for box, piece in apply_tiled(self._probe_tile, self.tiling, region):
+            known = next((results for box, results in self._held_out if box == region), None)
+            probe = partial(self._probe_tile, region, known)
+            for box, piece in apply_tiled(probe, self.tiling, region):
                 cropped(fields, relative(box, region))[:] = piece
             yield from shell_sums(fields.numpy(), parts=-(-_FEWEST_PARTS // len(regions)))
 
     @torch.inference_mode()
-    def _restore_tile(self, tile: Tile) -> NDArray[np.float32]:
-        halves, padding = self.pair.read(tile.source, self._device)
+    def _restore_tile(self, held_out: list[tuple[Box, Tensor]], tile: Tile) -> NDArray[np.float32]:
+        halves, padding = self.pair.read(tile.source, self.device)
         if self._on_mean:
-            result = self._apply(halves[0].add_(halves[1]).mul_(0.5), tile)
+            results = self._apply(halves[0].add_(halves[1]).mul_(0.5), tile)[None]
         else:
-            result = self._apply_to_each(halves, tile).mean(0)
+            results = self._apply_to_each(halves, tile)
+        for region, kept in held_out:
+            sides = zip(region, tile.target, strict=True)
+            box = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in sides)
+            if min(box_shape(box)) > 0:
+                part = cropped(results, relative(box, tile.target))
+                cropped(kept, relative(box, region)).copy_(part)
+        result = results[0] if self._on_mean else results[0].lerp_(results[1], 0.5)
         level = self.pair.level
         values = result.mul_(level.std).add_(level.mean).cpu().numpy()
         if padding is not None:
@@ -82,32 +97,34 @@ class Predictor:
         return values
 
     @torch.inference_mode()
-    def _probe_tile(self, tile: Tile) -> Tensor:
+    def _probe_tile(self, region: Box, known: Tensor | None, tile: Tile) -> Tensor:
         """Give the mean, the half difference, the result, and its response to that difference."""
-        halves, padding = self.pair.read(tile.source, self._device)
+        halves, padding = self.pair.read(tile.source, self.device)
         mean, difference = halves.mean(0), (halves[0] - halves[1]) / 2
+        if known is not None:
+            known = cropped(known, relative(tile.target, region)).to(self.device)
         if self._on_mean:
-            result = self._apply(mean, tile)
+            result = self._apply(mean, tile) if known is None else known[0]
             response = (self._apply(mean + _PROBE * difference, tile) - result) / _PROBE
         else:
-            even, odd = self._apply_to_each(halves, tile)
+            even, odd = self._apply_to_each(halves, tile) if known is None else known
             result, response = (even + odd) / 2, (even - odd) / 2
         inputs = cropped(mean, tile.keep), cropped(difference, tile.keep)
         fields = torch.stack([*inputs, result, response]).cpu()
         return fields if padding is None else fields.masked_fill_(cropped(padding, tile.keep), 0)
 
     def _apply_to_each(self, halves: Tensor, tile: Tile) -> Tensor:
+        """Restore both halves, which may be overwritten."""
         if self._fixed_level is None:
             return torch.stack([self._apply(half, tile) for half in halves])
         fixed, levels = self._fixed_level, self.pair.levels
-        results = [
-            self._apply(_convert(half, level, fixed), tile)
-            for half, level in zip(halves, levels, strict=True)
-        ]
-        return _convert(torch.stack(results), fixed, self.pair.level)
+        results = torch.empty_like(cropped(halves, tile.keep))
+        for result, half, level in zip(results, halves, levels, strict=True):
+            result[:] = self._apply(_convert(half, level, fixed), tile)
+        return _convert(results, fixed, self.pair.level)
 
     def _apply(self, volume: Tensor, tile: Tile) -> Tensor:
-        with devices.precision(self._device, self._dtype):
+        with devices.precision(self.device, self._dtype):
             result: Tensor = self._network(volume[None, None], tile.keep)
         return result[0, 0].float()
 
@@ -117,8 +134,8 @@ def _alike(stored: Level, found: Level) -> bool:
 
 
 def _convert(values: Tensor, source: Level, target: Level) -> Tensor:
-    """Restandardise values from one level to another."""
-    return values * (source.std / target.std) + (source.mean - target.mean) / target.std
+    """Restandardise values from one level to another, in place."""
+    return values.mul_(source.std / target.std).add_((source.mean - target.mean) / target.std)
 
 
 def _held_out_regions(pair: HalfPair) -> list[Box]:

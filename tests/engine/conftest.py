@@ -13,7 +13,7 @@ settings.load_profile("seeded")
 def model():
     pair = scene((64, 128, 128), seed=50)
     settings = {"steps": 400, "patch": 24, "device": "cpu", "voxel_size_angstrom": 14.0}
-    return emrestore.train_arrays(pair.even, pair.odd, **settings)
+    return emrestore.train_arrays(pair.even, pair.odd, from_scratch=True, **settings)
 
 
 @pytest.fixture(scope="session")

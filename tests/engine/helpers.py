@@ -64,4 +64,6 @@ def random_network(**architecture):
     for parameter in network.parameters():
         spread = (2 / parameter[0].numel()) ** 0.5 if parameter.ndim > 1 else 0.1
         torch.nn.init.normal_(parameter, 0, spread, generator)
+    for name, buffer in network.named_buffers():
+        buffer.fill_("var" in name)
     return network.eval()

@@ -140,3 +140,26 @@ def test_arrays_that_are_not_volumes_are_refused():
         emrestore.denoise_arrays(np.ones((4, 4)), np.ones((4, 4)))
     with pytest.raises(emrestore.UserError, match="call denoise_arrays"):
         emrestore.denoise(*scene()[:2])
+
+
+def test_the_pretrained_start_helps_either_way_up_and_can_be_left_out():
+    pair = scene((32, 96, 96), seed=7)
+
+    def trained(order, **options):
+        even, odd, truth = (volume.transpose(order) for volume in pair)
+        result = emrestore.denoise_arrays(even, odd, steps=10, patch=24, **options)
+        return true_snr_db(result.volume, truth), result.model.info.options["from_scratch"]
+
+    upright, on_its_side = trained((0, 1, 2)), trained((1, 0, 2))
+    from_scratch = trained((0, 1, 2), from_scratch=True)
+    assert (upright[1], from_scratch[1]) == (False, True)
+    assert upright[0] > from_scratch[0] + 3
+    assert on_its_side[0] == pytest.approx(upright[0], abs=0.2)
+
+
+def test_the_pretrained_start_invents_no_cell_in_pure_noise():
+    even, odd, truth = scene((64, 128, 128), seed=2)
+    empty = np.arange(128) >= 64
+    result = denoised(even - truth * empty, odd - truth * empty, None, steps=1, patch=24)
+    assert result[..., 80:].std() < 0.3 * result[..., :48].std()
+    assert np.abs(result[..., 80:]).max() < 0.5 * np.abs(result[..., :48]).max()

@@ -11,7 +11,7 @@ import emrestore
 from emrestore.contract.volumes import box_shape
 from emrestore.learning.methods.cryocare import Published, Recorrupted
 from emrestore.learning.model import Model, ModelInfo
-from emrestore.learning.networks import unet
+from emrestore.learning.networks import sweeping
 from emrestore.learning.networks.base import cropped
 from emrestore.learning.prediction import Predictor
 from emrestore.learning.tiling import Tiling, apply_tiled
@@ -48,7 +48,7 @@ def test_tiles_cover_once_sit_on_the_stride_and_have_their_margin(shape, stride,
 @pytest.mark.parametrize("shape", [(8, 16, 200), (8, 200, 16), (200, 8, 16)])
 @torch.no_grad()
 def test_tiled_equals_untiled(architecture, shape, monkeypatch):
-    monkeypatch.setattr(unet, "_PIECE_VOXELS", 4000)
+    monkeypatch.setattr(sweeping, "SMALL_PLANE", 0)
     network = random_network(**architecture)
     volume = torch.randn(1, 1, *shape, generator=torch.Generator().manual_seed(0))
     expected, tiling = network(volume), Tiling(shape, network.stride, network.reach, 8 * 16 * 140)
@@ -102,3 +102,22 @@ def test_no_tensor_reaches_2_to_the_31(free_gb, preset, floats_per_voxel):
     small = Predictor(model, surveyed(*scene()[:2]), CPU, free_gb).tiling
     tiles = Tiling((500, 1024, 1440), small.stride, small.reach, small.max_voxels).plan()
     assert max(math.prod(box_shape(tile.source)) for tile in tiles) * floats_per_voxel < 2**31
+
+
+@torch.no_grad()
+def test_a_network_with_swapped_axes_gives_the_swapped_result():
+    network = random_network(**Recorrupted.architecture)
+    network.grid.copy_(torch.linspace(0, 1, 64).view(4, 4, 4))
+    volume = torch.randn(1, 1, 8, 12, 16, generator=torch.Generator().manual_seed(0))
+    expected = network(volume).transpose(2, 3)
+    network.swap_z_and_y()
+    assert torch.allclose(network(volume.transpose(2, 3)), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("imported", [False, True])
+def test_the_snr_is_the_same_before_and_after_restoring(model, imported):
+    model = emrestore.load_model(CRYOCARE / "tiny_depth2.tar.gz" if imported else model)
+    predictor = Predictor(model, surveyed(*scene((32, 128, 128))[:2]), CPU, 0.007)
+    before = np.array([part.totals for part in predictor.held_out_sums()])
+    assert len(list(predictor.restore())) > 1
+    assert np.allclose([part.totals for part in predictor.held_out_sums()], before, rtol=1e-3)

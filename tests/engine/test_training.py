@@ -188,7 +188,7 @@ def test_fine_tuning_starts_from_the_model_and_leaves_it_alone(model):
     even, odd, truth = scene(seed=4)
     before = [p.clone() for p in model.network.parameters()]
     tuned = emrestore.denoise_arrays(even, odd, model=model, fine_tune=True, steps=10, **QUICK)
-    fresh = emrestore.denoise_arrays(even, odd, steps=10, **QUICK)
+    fresh = emrestore.denoise_arrays(even, odd, steps=10, from_scratch=True, **QUICK)
     assert true_snr_db(tuned.volume, truth) > true_snr_db(fresh.volume, truth) + 2
     assert not same_weights(tuned.model.network, model.network)
     assert all(map(torch.equal, before, model.network.parameters()))
@@ -212,19 +212,21 @@ def test_thin_and_thick_tomograms_train_together():
 
 
 @pytest.mark.long
-def test_gold_beads_do_not_derail_training():
+def test_gold_beads_do_not_derail_training(model):
     even, odd, truth = scene((64, 128, 128), seed=50)
     gold = scene((64, 128, 128), seed=50, beads=6).truth
     gold = 150 * gold / np.abs(gold).max()
     settings = {"steps": 400, "patch": 24, "device": "cpu"}
-    plain = emrestore.train_arrays(even, odd, **settings)
-    beaded = emrestore.denoise_arrays(even + gold, odd + gold, **settings)
+    beaded = emrestore.denoise_arrays(even + gold, odd + gold, from_scratch=True, **settings)
+    pretrained = emrestore.train_arrays(even + gold, odd + gold, **settings)
     test = scene(seed=5)
     scores = [
-        true_snr_db(emrestore.denoise_arrays(*test[:2], model=model).volume, test.truth)
-        for model in (plain, beaded.model)
+        true_snr_db(emrestore.denoise_arrays(*test[:2], model=one).volume, test.truth)
+        # The first was trained alike, from scratch and without the gold.
+        for one in (model, beaded.model, pretrained)
     ]
     assert scores[1] > scores[0] - 0.7
+    assert scores[2] > scores[1]
     assert beaded.volume.min() == pytest.approx((truth + gold).min(), rel=0.1)
 
 

@@ -18,7 +18,12 @@ from emrestore.contract.options.base import (
 )
 from emrestore.contract.options.batch import BatchOptions, ClusterOptions
 from emrestore.contract.options.tomography import TomogramOptions
-from emrestore.contract.options.training import CheckOptions, ImageMethodOptions, TrainingOptions
+from emrestore.contract.options.training import (
+    CheckOptions,
+    ImageMethodOptions,
+    StartOptions,
+    TrainingOptions,
+)
 from emrestore.contract.options.wedge import CtfOptions, WedgeOptions
 
 
@@ -63,7 +68,7 @@ class LearningOptions(
 
 
 @dataclass(frozen=True)
-class TrainOptions(ImageMethodOptions, LearningOptions):
+class TrainOptions(ImageMethodOptions, StartOptions, LearningOptions):
     """Train a denoiser as denoise does, and write only the model."""
 
 

@@ -83,6 +83,18 @@ class TrainingOptions(Options):
 
 
 @dataclass(frozen=True)
+class StartOptions(Options):
+    """Where the default denoiser of half tomograms starts."""
+
+    from_scratch: bool = option(
+        False,
+        "Start the default denoiser of half tomograms from random weights, and not from those "
+        "that were pretrained on simulated cells. It then needs several times as long.",
+        advanced=True,
+    )
+
+
+@dataclass(frozen=True)
 class MaskingOptions(Options):
     """How Noise2Void hides pixels."""
 

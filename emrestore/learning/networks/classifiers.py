@@ -45,4 +45,4 @@ class UNetClassifier(UNet):
 
     def forward(self, volumes: Tensor, keep: Box | None = None) -> Tensor:
         """Give `(batch, outputs, ...)` logits for inputs whose sides are multiples of `stride`."""
-        return self._whole(volumes, 0) if keep is None else self._in_pieces(volumes, 0, keep)
+        return self._layers(volumes, keep)

@@ -1,6 +1,6 @@
 """Our small denoising network."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from emrestore.learning.networks.base import (
     to_channels,
     to_voxels,
 )
+from emrestore.learning.networks.sweeping import SMALL_PLANE, Sweep, added, plane_sizes
 
 # Values this many standard deviations out are gold or hot voxels, not noise.
 _LIMIT = 8.0
@@ -31,7 +32,8 @@ class SubvoxelNet(Network):
         super().__init__()
         self.stride = 4
         self.reach = 8 * blocks + 6 + _LOW_PASS_REACH
-        self.prediction_bytes_per_voxel = 3.5 * channels
+        # This covers a sweep, and whole feature maps in a GPU's half precision.
+        self.prediction_bytes_per_voxel = 5 + 1.75 * channels
         self.training_bytes_per_voxel = 12.0 * channels
         self.stem = nn.Conv3d(8, channels, 3, padding=1)
         self.down = nn.Conv3d(channels, coarse_channels, 2, stride=2)
@@ -46,6 +48,16 @@ class SubvoxelNet(Network):
         """Draw the first weights."""
         draw_small_weights(self, generator)
         self.grid.zero_()
+
+    @torch.no_grad()
+    def swap_z_and_y(self) -> None:
+        """Do from now on to a volume what was done to it with these axes swapped."""
+        for weight in [self.grid, *(one for one in self.parameters() if one.ndim > 1)]:
+            weight.copy_(weight.transpose(-3, -2).clone())
+        voxels = torch.arange(8).view(2, 2, 2).transpose(0, 1).flatten()
+        self.stem.weight.copy_(self.stem.weight[:, voxels])
+        for parameter in self.head.parameters():
+            parameter.copy_(parameter[voxels])
 
     @torch.no_grad()
     def measure_grid(self, batches: Iterable[Tensor]) -> None:
@@ -82,16 +94,35 @@ class SubvoxelNet(Network):
     def _restore(self, volumes: Tensor, keep: Box) -> Tensor:
         """Apply the layers. What lies beyond `_LIMIT` goes round them, unchanged."""
         shape = tuple(volumes.shape[2:])
-        held = whole(shape)
-        fine = self.stem(to_channels([volumes.clamp(-_LIMIT, _LIMIT)]))
-        coarse = self.down(fine)
-        for index, block in enumerate(self.blocks, start=1):
-            needed = grown(keep, 8 * (len(self.blocks) - index) + 4, shape, self.stride)
-            coarse = cropped(block(coarse), coarser(relative(needed, held), 4))
-            held = needed
-        fine = self.up(coarse).add_(cropped(fine, coarser(held, 2)))
-        result = cropped(to_voxels(self.head(self.mix(fine))), relative(keep, held))
+        # What is needed of the input, and then of each block's result.
+        margins = range(8 * len(self.blocks) - 4, 0, -8)
+        boxes = [whole(shape), *(grown(keep, margin, shape, self.stride) for margin in margins)]
+        # On a GPU or in a small tile, the many steps of a sweep would cost more than they save.
+        is_swept = torch.is_inference_mode_enabled() and volumes.is_cpu
+        is_swept &= max(plane_sizes(volumes)) > SMALL_PLANE
+        features = to_channels([volumes.clamp(-_LIMIT, _LIMIT)])
+        features = (self._swept if is_swept else self._layers)(features, boxes)
+        result = cropped(to_voxels(features), relative(keep, boxes[-1]))
         return nn.functional.softshrink(cropped(volumes, keep), _LIMIT).add_(result)
+
+    def _layers(self, features: Tensor, boxes: Sequence[Box]) -> Tensor:
+        fine = self.stem(features)
+        coarse = self.down(fine)
+        for block, held, needed in zip(self.blocks, boxes, boxes[1:]):
+            coarse = cropped(block(coarse), coarser(relative(needed, held), 4))
+        fine = self.up(coarse).add_(cropped(fine, coarser(boxes[-1], 2)))
+        return self.head.forward(self.mix(fine))
+
+    def _swept(self, features: Tensor, boxes: Sequence[Box]) -> Tensor:
+        """Give what `_layers` gives, with fewer multiplications and in the processor's cache."""
+        sweep, last = Sweep.of(features), coarser(boxes[-1], 2)
+        fine, skip = sweep.forked(sweep.through(sweep.planes(features), self.stem), last)
+        coarse = sweep.through(fine, self.down)
+        for block, held, needed in zip(self.blocks, boxes, boxes[1:]):
+            coarse = sweep.through_block(coarse, block, coarser(relative(needed, held), 4))
+        fine = added(sweep.through(coarse, self.up), skip)
+        fine = sweep.through_block(fine, self.mix, relative(last, last))
+        return sweep.joined(sweep.through(fine, self.head), last)
 
 
 class SubvoxelCorrector(SubvoxelNet):
@@ -140,5 +171,7 @@ def _smoothly_enlarged(cells: Tensor) -> Tensor:
 
 
 def _enlarged(cells: Tensor) -> Tensor:
-    enlarged: Tensor = nn.functional.interpolate(cells, scale_factor=4, mode="trilinear")
-    return enlarged
+    """Interpolate linearly. Doing z first, and alone, takes half the time."""
+    planes = nn.functional.interpolate(cells, scale_factor=(4, 1, 1), mode="trilinear")
+    enlarged: Tensor = nn.functional.interpolate(planes[:, 0], scale_factor=4, mode="bilinear")
+    return enlarged[:, None]

@@ -1,17 +1,12 @@
 """The residual U-Net of CSBDeep, which CARE, cryoCARE and Noise2Void use."""
 
-from collections.abc import Iterator
-from dataclasses import replace
-
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate, max_pool2d, max_pool3d
 
-from emrestore.contract.volumes import Box, Shape, box_shape, coarser, grown, relative
+from emrestore.contract.volumes import Box, Shape, coarser, grown, relative
 from emrestore.learning.networks.base import CONVOLUTIONS, Network, cropped
-from emrestore.learning.tiling import Tile, Tiling
-
-_PIECE_VOXELS = 2**19
+from emrestore.learning.networks.sweeping import Planes, Sweep, added, pooled
 
 
 class UNet(Network):
@@ -32,11 +27,10 @@ class UNet(Network):
         super().__init__()
         self.depth, self.axes = depth, axes
         self._pool = max_pool3d if axes == 3 else max_pool2d
-        self._piece_voxels = _PIECE_VOXELS * 16 // max(16, channels)
         self._radius = kernel // 2
         self.stride = 2**depth
         self.reach = _reach(depth, self._radius)
-        self.prediction_bytes_per_voxel = 3.5 * max(16, channels)
+        self.prediction_bytes_per_voxel = 20 + (1.0 if axes == 3 else 32.0) * channels
         self.training_bytes_per_voxel = 70.0 * channels
         self.layers, self.norms = nn.ModuleDict(), nn.ModuleDict()
         convolution = CONVOLUTIONS[axes][0]
@@ -71,67 +65,55 @@ class UNet(Network):
 
     def forward(self, volumes: Tensor, keep: Box | None = None) -> Tensor:
         """Restore `(batch, 1, z, y, x)` volumes whose sides are multiples of `stride`."""
-        if keep is None:
-            return volumes.add(self._whole(volumes, 0))
-        return cropped(volumes, keep).add(self._in_pieces(volumes, 0, keep))
+        return cropped(volumes, keep or ()).add(self._layers(volumes, keep))
+
+    def _layers(self, volumes: Tensor, keep: Box | None) -> Tensor:
+        if keep is None or self.axes == 2:
+            return cropped(self.head(self._whole(volumes, 0)), keep or ())
+        # The network sees far, so its tiles must be too large for whole feature maps.
+        sweep = Sweep.of(volumes)
+        planes = self._swept(sweep, sweep.planes(volumes), tuple(volumes.shape[2:]), 0, keep)
+        return sweep.joined(sweep.through(planes, self.head), keep)
 
     def _whole(self, features: Tensor, level: int) -> Tensor:
         if level == self.depth:
             return self._pair(_MIDDLE, features)
         skip = self._pair(_down(level), features)
-        return self._rise(level, skip, self._whole(self._pool(skip, 2), level + 1))
+        below = self._whole(self._pool(skip, 2), level + 1)
+        return self._pair(_up(level), torch.cat([interpolate(below, scale_factor=2), skip], dim=1))
 
-    def _in_pieces(self, features: Tensor, level: int, keep: Box) -> Tensor:
-        """Give a box of what `_whole` gives, in a tenth of the memory.
+    def _swept(self, sweep: Sweep, planes: Planes, shape: Shape, level: int, keep: Box) -> Planes:
+        """Give a box of what `_whole` gives."""
 
-        The network sees far, so its tiles must be large. But one level alone does not, so its wide
-        feature maps are computed in small pieces, and its skip twice instead of being stored.
-        """
+        def activated(name: str, planes: Planes) -> Planes:
+            return (self._activated(name, one[:, :, None])[:, :, 0] for one in planes)
+
+        for lead, name in enumerate(_MIDDLE if level == self.depth else _down(level), -1):
+            planes = activated(name, sweep.through(planes, self.layers[name], lead))
         if level == self.depth:
-            return cropped(self._pair(_MIDDLE, features), keep)
-        shape = tuple(features.shape[2:])
-        pieces = Tiling(shape, 2, 4 * self._radius, self._piece_voxels >> level)
-
-        def down(piece: Tile) -> tuple[Box, Tensor]:
-            skip = self._pair(_down(level), cropped(features, piece.source))
-            return coarser(piece.target, 2), self._pool(cropped(skip, piece.keep), 2)
-
-        def up(piece: Tile) -> tuple[Box, Tensor]:
-            skip = self._pair(_down(level), cropped(features, piece.source))
-            risen = self._rise(
-                level, skip, cropped(below, coarser(relative(piece.source, needed), 2))
-            )
-            return relative(piece.target, keep), cropped(risen, piece.keep)
-
-        needed = grown(keep, pieces.reach, shape, 2)
-        pooled = map(down, replace(pieces, reach=2 * self._radius).plan())
-        halved = tuple(size // 2 for size in shape)
-        below = self._in_pieces(_joined(pooled, halved), level + 1, coarser(needed, 2))
-        return _joined(map(up, pieces.plan(keep)), box_shape(keep))
-
-    def _rise(self, level: int, skip: Tensor, below: Tensor) -> Tensor:
-        joined = torch.cat([interpolate(below, scale_factor=2), skip], dim=1)
-        features = self._pair(_up(level), joined)
-        return features if level else self.head.forward(features)
+            return sweep.cropped(planes, keep)
+        needed, halved = grown(keep, 2 * self._radius, shape, 2), tuple(n // 2 for n in shape)
+        planes, skip = sweep.forked(planes, needed)
+        below = self._swept(sweep, pooled(planes), halved, level + 1, coarser(needed, 2))
+        first, second = _up(level)
+        layer = self.layers[first]
+        assert isinstance(layer, nn.Conv3d)
+        of_below, of_skip = layer.weight.chunk(2, dim=1)
+        risen = sweep.enlarged_and_convolved(below, of_below)
+        planes = activated(first, added(risen, sweep.convolved(skip, of_skip, layer.bias)))
+        planes = activated(second, sweep.through(planes, self.layers[second]))
+        return sweep.cropped(planes, relative(keep, needed))
 
     def _pair(self, names: tuple[str, str], features: Tensor) -> Tensor:
         for name in names:
-            features = self.layers[name](features)
-            features = (self.norms[name](features) if self.norms else features).relu_()
+            features = self._activated(name, self.layers[name](features))
         return features
+
+    def _activated(self, name: str, features: Tensor) -> Tensor:
+        return (self.norms[name].forward(features) if self.norms else features).relu_()
 
 
 _MIDDLE = ("middle_0", "middle_2")
-
-
-def _joined(pieces: Iterator[tuple[Box, Tensor]], shape: Shape) -> Tensor:
-    """Put pieces together, with channels last in memory."""
-    box, piece = next(pieces)
-    result = piece.new_empty(len(piece), *shape, piece.shape[1]).movedim(-1, 1)
-    cropped(result, box)[:] = piece
-    for box, piece in pieces:
-        cropped(result, box)[:] = piece
-    return result
 
 
 def _reach(depth: int, radius: int, margin: int = 0) -> int:
