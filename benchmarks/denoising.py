@@ -180,7 +180,11 @@ class Benchmark:
             theirs = [peer_quality(curve["points"], 60 * minutes / pace) for minutes in (1, 5, 30)]
             minute = short["runs"][-1]
             cells = [f"{db:.2f} dB" for db in (*theirs, minute["db"], long["five_minutes"]["db"])]
-            cells += [time_to(theirs[-1], short), f"{results[f'minute/{scene}']['db']:.2f} dB"]
+            pretrained = results.get(f"minute/{scene}")
+            cells += [
+                time_to(theirs[-1], short),
+                f"{pretrained['db']:.2f} dB" if pretrained else "",
+            ]
             cells.append(time_to(theirs[-1], results[f"started/{scene}"]))
             if scene != "real":
                 # A shell has signal if that is at least a hundredth of its noise.

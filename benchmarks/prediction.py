@@ -92,6 +92,9 @@ def main():
             measures.timed(command, arguments.cores, PEER_ENVIRONMENT)
         # These are the fewest tiles that fit in 24 GB, and so the fastest.
         results["cryocare"] = cryocare(even, odd, work / "large/2.tar.gz", [1, 1, 2], arguments)
+        # Its time depends on how fast the machine gives it 15 GB.
+        best = min(results.get("cryocare_best_seconds", math.inf), results["cryocare"]["seconds"])
+        results["cryocare_best_seconds"] = best
         results["ratio"] = round(results["cryocare"]["seconds"] / runs[1]["seconds"], 1)
         results["emrestore_with_its_model"] = ours(even, odd, work / "large/2.tar.gz", arguments)
     if arguments.topaz:
