@@ -31,8 +31,7 @@ BINNED = VOLUMES[0], (97, 251, 263), (209, 541, 566)
 IMAGES = (251, 263), (2039, 2053), (6449, 6491)
 #: Each input's maker in command_inputs.py, and its three shapes.
 INPUTS = {
-    "pair": ("pair", *VOLUMES),
-    "binned pair": ("pair", *BINNED),
+    "pair": ("pair", *BINNED),
     "image": ("image", *IMAGES),
     "crop": ("image", (61, 67), (127, 131), (401, 415)),
     "movies": ("movies", (1, 10, 251, 263), (1, 10, 4092, 4088), (10, 10, 4092, 4088)),
@@ -66,14 +65,12 @@ ROWS = {
     "denoise": Row("denoise", "pair", HALVES, "CryocarePredict", ("tomograms",), "train"),
     "dewedge, training": Row(
         "dewedge",
-        "binned pair",
+        "pair",
         {**WEDGE, **STEPS, "stage": "model"},
         "DewedgeTrain",
         ("tomograms",),
     ),
-    "dewedge": Row(
-        "dewedge", "binned pair", WEDGE, "DewedgePredict", ("tomograms",), "dewedge, training"
-    ),
+    "dewedge": Row("dewedge", "pair", WEDGE, "DewedgePredict", ("tomograms",), "dewedge, training"),
     "train images": Row("train", "image", {**FAST, **STEPS}, "Noise2voidTrain", ("images",)),
     "denoise images": Row("denoise", "image", FAST, "ImagePredict", ("images",), "train images"),
     "halves": Row("halves", "movies", {"input": "{in}"}, "MovieHalves", ("movies",)),
@@ -309,17 +306,16 @@ class Bench:
 
 
 def table(results):
-    def cell(name, size, way):
-        one = results.get(name, {}).get(size, {}).get(way)
-        return "{cpu_seconds:.1f} s, {peak_gb:.1f} GB".format(**one) if one else ""
+    def times(figures):
+        cells = [f"{one['cpu_seconds']:.1f}" if (one := figures.get(way)) else "–" for way in WAYS]
+        return " / ".join(cells).rstrip(" /–")
 
-    for size in SIZES:
-        print(
-            f"\n| Command | Input, {size} | Command line | Python | Scipion |\n" + "|---" * 5 + "|"
-        )
-        for name in (name for name in ROWS if size in results.get(name, {})):
-            shape = "×".join(map(str, results[name][size]["shape"]))
-            print(f"| {name} | {shape} | {' | '.join(cell(name, size, way) for way in WAYS)} |")
+    print("| Command | Usual input | Small | Usual | Tenfold | Memory |\n" + "|---" * 6 + "|")
+    for name in (name for name in ROWS if name in results):
+        sizes = [results[name].get(size, {}) for size in SIZES]
+        peak = max(one[way]["peak_gb"] for one in sizes for way in WAYS if one.get(way))
+        shape = "×".join(map(str, sizes[1].get("shape", ())))
+        print(f"| {name} | {shape} | {' | '.join(map(times, sizes))} | {peak:.1f} GB |")
     for kind in ("help", "error"):
         times = sorted(
             (results[n]["start"][kind], n) for n in ROWS if "start" in results.get(n, {})
@@ -349,12 +345,14 @@ def main():
             elif stage == "start":
                 own["start"] = bench.start(row)
             elif stage == "small" or row.input != "none":
-                figures = own.setdefault(stage, {"shape": bench.folder(row, stage)[1]})
+                figures = own.setdefault(stage, {})
+                figures["shape"] = bench.folder(row, stage)[1]
                 for way in arguments.ways:
                     shutil.rmtree(bench.work / "out", ignore_errors=True)
                     figures[way] = getattr(bench, way)(row, stage)
             print(name, stage, own.get(stage), flush=True)
-            measures.store("commands", results)
+            # Another run may be at other rows.
+            measures.store("commands", {**measures.load("commands"), name: own})
     if "table" in arguments.stages:
         table(results)
 
