@@ -24,7 +24,7 @@ from emrestore.contract.options.denoising import DewedgeOptions
 from emrestore.contract.pairing import PairPaths
 
 SCENES = ("vesicles", "crowded", "filaments")
-STEPS = {"short": 1100, "long": 6000, "denoise": 14000, "real": 1500}
+STEPS = {"short": 1100, "long": 5800, "denoise": 14000, "real": 2000}
 
 
 def train(command, name, steps, work, **options):
@@ -133,10 +133,14 @@ def real(arguments):
     denoising = cpu_seconds("denoise", **halves, steps=2 * STEPS["real"], output=denoised)
     options = DewedgeOptions(**given, output=output, device="cpu")
     views = Withheld(find_series([project], (), (), options)[0], pair, options)
-    withheld["denoise"] = views.fits(denoised).tolist()
-    withheld["denoise_best_low_pass"] = views.fits(denoised, blurred=True).tolist()
-    withheld["filled_best_low_pass"] = views.fits(output / "00254_check.mrc", blurred=True).tolist()
-    means = {k: round(float(np.mean(v)), 4) for k, v in withheld.items() if k != "angles_deg"}
+    withheld["denoise"] = views.fits(denoised)
+    withheld["denoise_best_low_pass"] = views.fits(denoised, blurred=True)
+    withheld["filled_best_low_pass"] = views.fits(output / "00254_check.mrc", blurred=True)
+    means = {
+        name: {kind: round(float(np.mean(values)), 4) for kind, values in fits.items()}
+        for name, fits in withheld.items()
+        if name != "angles_deg"
+    }
     return {"dewedge_s": seconds, "denoise_s": denoising, "means": means, "by_view": withheld}
 
 

@@ -48,16 +48,17 @@ class Withheld:
         self._box = centred(shape, (depth, max(32, _MOST_VOXELS // (depth * width)), width))
         self._geometry: TiltGeometry = plan.geometry.cropped(self._box)
 
-    def fits(self, *volumes: Path, blurred: bool = False) -> NDArray[np.float64]:
+    def fits(self, *volumes: Path, blurred: bool = False) -> dict[str, list[float]]:
         """Give each view's correlation with the mean of some volumes, perhaps at its best blur."""
-        parts = [MrcVolume(path)[self._box] for path in volumes]
-        volume = np.stack(parts).mean(axis=0, dtype=np.float32)
-        low_passes = LOW_PASSES_PX if blurred else (0,)
-        fits = reprojection_fits(volume, self._geometry, self._images, low_passes)
-        return np.asarray(fits[fits.mean(1).argmax()].round(4))
+        volume = np.stack([MrcVolume(path)[self._box] for path in volumes]).mean(0, np.float32)
+        low_passes, found = LOW_PASSES_PX if blurred else (0,), {}
+        for name, detail in (("whole", False), ("detail", True)):
+            fits = reprojection_fits(volume, self._geometry, self._images, low_passes, detail)
+            found[name] = fits[fits.mean(1).argmax()].round(4).tolist()
+        return found
 
     def figures(self, result: Path) -> dict[str, Any]:
         """Score a result beside the back-projection that it was made from."""
         plain = self.fits(self._pair.even, self._pair.odd, blurred=True)
-        views = {"filled": self.fits(result).tolist(), "back_projection": plain.tolist()}
+        views = {"filled": self.fits(result), "back_projection": plain}
         return {"withheld": {"angles_deg": self.angles_deg, **views}}

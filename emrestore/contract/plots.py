@@ -33,21 +33,29 @@ def wedge_text(figures: Mapping[str, Any]) -> str:
     text = f"The wedge outside {range_text(figures['tilt_range_deg'])} is inferred"
     if "withheld" not in figures:
         return text
-    filled, plain = (np.mean(figures["withheld"][key]) for key in ("filled", "back_projection"))
+    filled, plain = (
+        "{:.3f} ({:.3f} in detail)".format(np.mean(fits["whole"]), np.mean(fits["detail"]))
+        for fits in (figures["withheld"][key] for key in ("filled", "back_projection"))
+    )
     return (
-        f"{text}. It correlates with the withheld views at {filled:.3f}, and back-projection at "
-        f"its best low-pass at {plain:.3f}"
+        f"{text}. It correlates with the withheld views at {filled}, and back-projection at "
+        f"its best low-pass at {plain}"
     )
 
 
 def plot_withheld(axes: Any, withheld: Mapping[str, Any]) -> None:
     """Plot how well each withheld view is predicted."""
-    axes.set(title="Withheld views", xlabel="Tilt (degrees)", ylabel="Correlation")
+    axes.set(
+        title="Withheld views: whole (o), and detail (+)",
+        xlabel="Tilt (degrees)",
+        ylabel="Correlation",
+    )
     for key, label, colour in (
         ("back_projection", "back-projection, best low-pass", BEFORE_COLOUR),
         ("filled", "filled", AFTER_COLOUR),
     ):
-        axes.plot(withheld["angles_deg"], withheld[key], "o", color=colour, label=label)
+        axes.plot(withheld["angles_deg"], withheld[key]["whole"], "o", color=colour, label=label)
+        axes.plot(withheld["angles_deg"], withheld[key]["detail"], "+", color=colour)
     axes.legend(frameon=False, loc="center")
 
 
