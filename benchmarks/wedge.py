@@ -7,6 +7,7 @@ from files named PEER_MINUTES_SCENE.mrc in --peer-results.
 
 import argparse
 import shutil
+from functools import partial
 from pathlib import Path
 
 import mrcfile
@@ -24,7 +25,17 @@ from emrestore.contract.options.denoising import DewedgeOptions
 from emrestore.contract.pairing import PairPaths
 
 SCENES = ("vesicles", "crowded", "filaments")
-STEPS = {"short": 1100, "long": 5800, "denoise": 14000, "real": 2000}
+SHORT_STEPS, REAL_STEPS, SCRATCH = 850, 1200, {"from_scratch": True}
+# Short runs take under 3 minutes, and long ones under 15.
+RUNS = {
+    "short": ("dewedge", SHORT_STEPS, {}),
+    "long": ("dewedge", 4300, {}),
+    "denoise_short": ("denoise", 2800, {}),
+    "denoise_long": ("denoise", 14000, {}),
+    "scratch_short": ("dewedge", 1100, SCRATCH),
+    "scratch_long": ("dewedge", 5800, SCRATCH),
+    "scratch_denoise_long": ("denoise", 14000, SCRATCH),
+}
 
 
 def train(command, name, steps, work, **options):
@@ -52,29 +63,17 @@ def score(volume, scene, work, truth="object_ctf"):
     return wedge_scores.correlations(volume, mrcfile.read(work / f"{scene}_test_{truth}.mrc"))
 
 
-def filled(name, work):
-    angles = {"angles": work / "angles.tlt"}
-    training = train("dewedge", name, STEPS[name], work, **angles)
-    return training | scores("dewedge", name, work, **angles)
-
-
-def short(arguments):
-    return filled("short", arguments.work)
-
-
-def long(arguments):
-    return filled("long", arguments.work)
-
-
-def denoise(arguments):
-    training = train("denoise", "denoise", STEPS["denoise"], arguments.work)
-    return training | scores("denoise", "denoise", arguments.work)
+def restored(name, command, steps, start, arguments):
+    work = arguments.work
+    angles = {"angles": work / "angles.tlt"} if command == "dewedge" else {}
+    training = train(command, name, steps, work, **angles, **start)
+    return training | scores(command, name, work, **angles)
 
 
 def ctf(arguments):
     """Score against the object itself. It needs the model of `short`."""
     work, angles = arguments.work, {"angles": arguments.work / "angles.tlt"}
-    training = train("dewedge", "ctf", STEPS["short"], work, defocus_file=work / "train", **angles)
+    training = train("dewedge", "ctf", SHORT_STEPS, work, defocus_file=work / "train", **angles)
     plain = {s: mrcfile.read(work / f"short/{s}_object_ctf.mrc") for s in SCENES}
     return training | {
         "none": {s: score(volume, s, work, "object") for s, volume in plain.items()},
@@ -95,14 +94,16 @@ def peers(arguments):
 
 
 def artefacts(arguments):
-    """Look for what filling must not do, with the models of `long` and `denoise`."""
+    """Look for what filling must not do, with the models of `long` and `denoise_short`."""
     work, given = arguments.work, {"voxel_size_angstrom": 12.0, "trust_halves": True}
 
     def results(even, odd):
-        models = {name: work / name / "model.safetensors" for name in ("denoise", "long")}
+        models = {name: work / name / "model.safetensors" for name in ("denoise_short", "long")}
         return {
             "input": (even + odd) / 2,
-            "denoise": emrestore.denoise_arrays(even, odd, model=models["denoise"], **given).volume,
+            "denoise": emrestore.denoise_arrays(
+                even, odd, model=models["denoise_short"], **given
+            ).volume,
             "dewedge": emrestore.dewedge_arrays(
                 even, odd, (-60, 60), model=models["long"], **given
             ).volume,
@@ -124,13 +125,13 @@ def artefacts(arguments):
 def real(arguments):
     """Cut the series to ±45°, and predict the views from 48° to 60°."""
     project, output = arguments.data / "cryoet/empiar10499", arguments.work / "real"
-    given = {"input": project, "bin": 2, "withhold_beyond": 45, "steps": STEPS["real"]}
+    given = {"input": project, "bin": 2, "withhold_beyond": 45, "steps": REAL_STEPS}
     shutil.rmtree(output, ignore_errors=True)
     seconds = cpu_seconds("dewedge", **given, output=output)
     withheld = read_record(output / "00254_check.result.json").figures["withheld"]
     pair = PairPaths("", *(output / f"halves/00254_{h}_rec.mrc" for h in ("even", "odd")))
     halves, denoised = {"even": pair.even, "odd": pair.odd}, output / "denoised.mrc"
-    denoising = cpu_seconds("denoise", **halves, steps=2 * STEPS["real"], output=denoised)
+    denoising = cpu_seconds("denoise", **halves, steps=3 * REAL_STEPS, output=denoised)
     options = DewedgeOptions(**given, output=output, device="cpu")
     views = Withheld(find_series([project], (), (), options)[0], pair, options)
     withheld["denoise"] = views.fits(denoised)
@@ -172,8 +173,8 @@ def write_scenes(work):
 
 
 def main():
-    stages = (short, long, denoise, ctf, peers, artefacts, real, prediction)
-    cases = {case.__name__: case for case in stages}
+    cases = {name: partial(restored, name, *run) for name, run in RUNS.items()}
+    cases |= {case.__name__: case for case in (ctf, peers, artefacts, real, prediction)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="+", choices=cases)
     parser.add_argument("--data", type=Path)

@@ -52,12 +52,12 @@ class ProtEmrestoreCryocareTrain(TrainsModel, ProtEmrestoreHalvesBase):
         )
         self._define_start_model(form)
         self._define_method_params(form)
+        add_options(form, StartOptions)
         add_options(form, CheckOptions, leave_out=["voxel_size_angstrom"])
         self._define_compute_params(form)
 
     def _define_method_params(self, form: Any) -> None:
         add_options(form, TrainingOptions, leave_out=["paper"])
-        add_options(form, StartOptions)
 
     def _settings(self) -> dict[str, Any]:
         values, start = checked_options(self, TrainingOptions), self.start_model.get()

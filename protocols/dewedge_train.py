@@ -44,6 +44,8 @@ class ProtEmrestoreDewedgeTrain(FillsWedge, ProtEmrestoreCryocareTrain):
         if not figures:
             return []
         through = ", through their CTF" * figures["wedge"]["corrects_ctf"]
+        if figures["options"].get("from_scratch") is False:
+            through += ", from denoising weights pretrained on simulated cells"
         return [
             "A model was trained to denoise and to fill the missing wedge on the even and odd "
             f"halves of {figures['tomograms']} tomogram(s) at {figures['voxel_size_angstrom']:g} Å "

@@ -100,7 +100,7 @@ def train_model(
 
     fills = inputs[0].imaging.tilt_range_deg is not None
     recipe, settings = WedgeFilling if fills else choose_method, options.only(TrainingOptions)
-    is_new_default = not (fills or start) and settings.preset == "default"
+    is_new_default = not start and settings.preset == "default"
     is_pretrained = is_new_default and not options.only(StartOptions).from_scratch
     method = recipe(pairs, settings, device, _pretrained(pairs) if is_pretrained else start)
     what = "to fill the wedge" if fills else f"the {method.options.preset} preset"

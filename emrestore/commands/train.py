@@ -42,8 +42,7 @@ class Training(ModelItem):
         self, pairs: Sequence[PairPaths], options: LearningOptions, place: tuple[Path, Path]
     ) -> None:
         sources = [[fingerprint(pair.files), asdict(pair.imaging)] for pair in pairs]
-        from_scratch = getattr(options, "from_scratch", False)
-        super().__init__(options, place, {"pairs": sources, "from_scratch": from_scratch})
+        super().__init__(options, place, {"pairs": sources, "from_scratch": options.from_scratch})
         self._pairs, self._checks = pairs, options
         self._halves: list[Halves] = []
 

@@ -46,6 +46,7 @@ class LearningOptions(
     TomogramOptions,
     CheckOptions,
     DeviceOptions,
+    StartOptions,
     TrainingOptions,
     OutputOptions,
     InputOptions,
@@ -68,7 +69,7 @@ class LearningOptions(
 
 
 @dataclass(frozen=True)
-class TrainOptions(ImageMethodOptions, StartOptions, LearningOptions):
+class TrainOptions(ImageMethodOptions, LearningOptions):
     """Train a denoiser as denoise does, and write only the model."""
 
 
