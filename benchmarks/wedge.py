@@ -26,13 +26,10 @@ from emrestore.contract.pairing import PairPaths
 
 SCENES = ("vesicles", "crowded", "filaments")
 SHORT_STEPS, REAL_STEPS, SCRATCH = 850, 1200, {"from_scratch": True}
-# Short runs take under 3 minutes, and long ones under 15.
 RUNS = {
     "short": ("dewedge", SHORT_STEPS, {}),
-    "long": ("dewedge", 4300, {}),
+    "long": ("dewedge", 7000, {}),
     "denoise_short": ("denoise", 2800, {}),
-    "denoise_long": ("denoise", 14000, {}),
-    "scratch_short": ("dewedge", 1100, SCRATCH),
     "scratch_long": ("dewedge", 5800, SCRATCH),
     "scratch_denoise_long": ("denoise", 14000, SCRATCH),
 }

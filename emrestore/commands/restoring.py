@@ -15,7 +15,7 @@ from emrestore.contract.options.base import DeviceOptions, Options, PredictionOp
 from emrestore.contract.options.training import CheckOptions
 from emrestore.learning.devices import choose_device, describe_device
 from emrestore.learning.model import Model
-from emrestore.learning.networks.filling import correcting
+from emrestore.learning.networks.filling import with_filters
 from emrestore.learning.prediction import Predictor
 from emrestore.quality.snr import estimate_snr
 
@@ -36,8 +36,8 @@ def prepare(
     memory_gb = options.only(PredictionOptions).tile_memory_gb
     pair = halves.survey(checks)
     predictor = plain = Predictor(model, pair, device, memory_gb)
-    if ctf := pair.imaging.ctf:
-        network = correcting(model.network, ctf, _ctf_is_in_loss(model))
+    if pair.imaging != Imaging():
+        network = with_filters(model.network, pair.imaging, _ctf_is_in_loss(model))
         predictor = Predictor(Model(network, model.info), pair, device, memory_gb)
     return predictor, partial(_figures, halves, model, plain)
 

@@ -1,14 +1,13 @@
-"""Undoing a tomogram's CTF, with filters of bounded reach that give the same result in any tile."""
+"""Filters that undo a tomogram's CTF."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import lru_cache
 
 import torch
-from scipy.fft import next_fast_len
 from torch import Tensor
 
 from emrestore.contract.imaging import Ctf
+from emrestore.tomography.convolution import Convolution
 from emrestore.tomography.filters import contrast_transfer
 from emrestore.tomography.wedge import frequencies
 
@@ -19,29 +18,6 @@ _TOLERANCE = 0.03
 _SOFTNESS = 0.3
 _LEAST_CONTRAST = 0.05
 _STEPS = 2**15
-
-
-@dataclass(frozen=True)
-class RadialFilter:
-    """A convolution that looks `reach` voxels far."""
-
-    kernel: Tensor
-
-    @property
-    def reach(self) -> int:
-        """The kernel's radius."""
-        return len(self.kernel) // 2
-
-    def __call__(self, volumes: Tensor) -> Tensor:
-        """Filter `(batch, z, y, x)` volumes, which go on beyond their faces as they end."""
-        padded = torch.nn.functional.pad(volumes, (self.reach,) * 6, mode="replicate")
-        sizes = [next_fast_len(side, real=True) for side in padded.shape[1:]]
-        spectra = torch.fft.rfftn(padded, sizes)
-        del padded
-        spectra *= torch.fft.rfftn(self.kernel.to(volumes.device), sizes)
-        valid = (slice(2 * self.reach, 2 * self.reach + side) for side in volumes.shape[1:])
-        result: Tensor = torch.fft.irfftn(spectra, sizes)[(slice(None), *valid)]
-        return result.contiguous()
 
 
 def transfer(ctf: Ctf, per_angstrom: Tensor) -> Tensor:
@@ -81,7 +57,7 @@ def boost_response(ctf: Ctf, per_angstrom: Tensor) -> Tensor:
 
 
 @lru_cache(maxsize=8)
-def radial_filter(response: Callable[[Ctf, Tensor], Tensor], ctf: Ctf) -> RadialFilter:
+def radial_filter(response: Callable[[Ctf, Tensor], Tensor], ctf: Ctf) -> Convolution:
     """Give the shortest kernel that has a response, or else the longest that is allowed."""
     side = 4 * _REACHES[-1]
     per_voxel = torch.stack(frequencies((side,) * 3)).norm(dim=0)
@@ -96,4 +72,4 @@ def radial_filter(response: Callable[[Ctf, Tensor], Tensor], ctf: Ctf) -> Radial
         if error[: side // 3].norm() < _TOLERANCE * wanted[0].diagonal()[: side // 3].norm():
             break
     middle = slice(side // 2 - reach, side // 2 + reach + 1)
-    return RadialFilter(kernel[middle, middle, middle].clone())
+    return Convolution(kernel[middle, middle, middle].clone())

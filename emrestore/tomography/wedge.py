@@ -15,9 +15,12 @@ from torch import Tensor
 
 from emrestore.contract.imaging import TiltRange
 from emrestore.contract.volumes import Shape
+from emrestore.tomography.convolution import Convolution
 
 # Half the usual step. A view stands for the angles up to halfway to its neighbours.
 EDGE_DEG = 1.5
+# So short a kernel blurs the edge of the wedge, which a rim keeps out of the wedge itself.
+_FILTER_REACH, _RIM_DEG = 16, 15
 _BAND = (0.08, 0.3)
 _LEAST_SIDE = 24
 # A wedge has less than this share of the noise power that measured directions have.
@@ -50,6 +53,18 @@ def measured_share(kz: Tensor, kx: Tensor, tilt_range_deg: TiltRange, side: int)
     across = (kz * math.cos(middle) - kx * math.sin(middle)).abs()
     inside = along * math.sin(half) - across * math.cos(half)
     return (inside * side + 0.5).clamp(0, 1).masked_fill((kz == 0) & (kx == 0), 1)
+
+
+def wedge_filter(tilt_range_deg: TiltRange) -> Convolution:
+    """Give a filter that passes the wedge and its rim, and stops the directions well inside."""
+    side, (low, high) = 8 * _FILTER_REACH, tilt_range_deg
+    kz, _, kx = frequencies((side, 1, side))
+    passed = 1 - measured_share(kz, kx, (low + _RIM_DEG, high - _RIM_DEG), side)
+    near = slice(side // 2 - _FILTER_REACH, side // 2 + _FILTER_REACH + 1)
+    kernel = torch.fft.fftshift(torch.fft.irfftn(passed))[near, :, near]
+    steps = torch.arange(-_FILTER_REACH, _FILTER_REACH + 1.0)
+    radius = torch.hypot(steps[:, None, None], steps)
+    return Convolution(kernel * ((_FILTER_REACH + 1 - radius) * 2 / _FILTER_REACH).clamp(0, 1))
 
 
 def can_find_wedge(shape: Shape) -> bool:

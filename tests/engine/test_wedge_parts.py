@@ -10,7 +10,7 @@ from emrestore.bindings.imod.defocus import defocus_text, read_defocus
 from emrestore.contract.geometry import TiltGeometry
 from emrestore.contract.imaging import Ctf, Imaging
 from emrestore.learning.methods.wedge import Turn, _spectra
-from emrestore.learning.networks.filling import correcting
+from emrestore.learning.networks.filling import with_filters
 from emrestore.learning.pairs import held_out_rows
 from emrestore.learning.patches import WholePatches
 from emrestore.learning.tiling import Tiling, apply_tiled
@@ -18,6 +18,7 @@ from emrestore.learning.wedge_check import confirmed_range
 from emrestore.quality.reprojection import reprojection_fits
 from emrestore.tomography import deconvolution
 from emrestore.tomography.projection import Projector
+from emrestore.tomography.wedge import wedge_filter
 
 LOPSIDED = (-35, 60, 33)
 CPU = torch.device("cpu")
@@ -94,10 +95,19 @@ def test_the_filter_has_the_published_response(voxel_size):
     assert gains == pytest.approx(wanted, rel=0.12, abs=0.1)
 
 
+@pytest.mark.parametrize(("degrees", "passes"), [(10, 0), (30, 0), (75, 1), (110, 1), (140, 1)])
+def test_only_the_wedge_may_change_a_result(degrees, passes):
+    z, x = torch.meshgrid(*[torch.arange(-24.0, 25)] * 2, indexing="ij")
+    angle = np.deg2rad(degrees)
+    wave = torch.cos(2 * np.pi * 0.15 * (x * np.cos(angle) + z * np.sin(angle)))
+    filtered = wedge_filter((-30, 65))(wave[None, :, None])
+    assert float(filtered[0, 24, 0, 24]) == pytest.approx(passes, abs=0.12)
+
+
 @pytest.mark.parametrize("in_loss", [False, True])
 def test_tiles_leave_no_seam_between_the_filters(in_loss):
     filling = random_network(name="filling", channels=4, coarse_channels=4, blocks=1)
-    network = correcting(filling, Ctf(14.0, 3.0), in_loss)
+    network = with_filters(filling, Imaging((-50, 60), Ctf(14.0, 3.0)), in_loss)
     volume = torch.randn(8, 12, 400, generator=torch.Generator().manual_seed(0))
     tiling, tiled = Tiling(volume.shape, network.stride, network.reach, 96 * 240), volume * 0
     with torch.no_grad():

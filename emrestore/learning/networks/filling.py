@@ -1,21 +1,22 @@
-"""The network that fills the missing wedge, and the filters that correct the CTF around one."""
+"""The network that fills the missing wedge, and the filters that go around a network."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from emrestore.contract.imaging import Ctf
+from emrestore.contract.imaging import Imaging
 from emrestore.contract.volumes import Box, grown, relative, round_up, whole
 from emrestore.learning.networks.base import Network, cropped
 from emrestore.learning.networks.subvoxel import SubvoxelCorrector, SubvoxelNet
+from emrestore.tomography.convolution import Convolution
 from emrestore.tomography.deconvolution import (
-    RadialFilter,
     boost_response,
     flip_response,
     radial_filter,
     wiener_response,
 )
+from emrestore.tomography.wedge import wedge_filter
 
 
 class Chain(Network):
@@ -57,18 +58,38 @@ class FillingNet(Chain):
 class _Filter(Network):
     stride, prediction_bytes_per_voxel = 1, 40.0
 
-    def __init__(self, radial: RadialFilter) -> None:
+    def __init__(self, convolution: Convolution) -> None:
         super().__init__()
-        self._radial, self.reach = radial, radial.reach
+        self._convolution, self.reach = convolution, convolution.reach
 
     def forward(self, volumes: Tensor, keep: Box | None = None) -> Tensor:
-        return cropped(self._radial(volumes[:, 0].float())[:, None], keep or ())
+        return cropped(self._convolution(volumes[:, 0].float())[:, None], keep or ())
 
 
-def correcting(network: Network, ctf: Ctf, was_trained_for_it: bool) -> Network:
-    """Add the filters that a network was trained between, or else the Wiener-like one."""
-    if not (was_trained_for_it and isinstance(network, FillingNet)):
-        return Chain([network, _Filter(radial_filter(wiener_response, ctf))])
-    denoiser, filler = network.parts
-    flip = [] if ctf.phase_flipped else [_Filter(radial_filter(flip_response, ctf))]
-    return Chain([denoiser, *flip, filler, _Filter(radial_filter(boost_response, ctf))])
+class _FilteredChange(Network):
+    """A network of which only what passes a filter may change the volume."""
+
+    def __init__(self, network: Network, convolution: Convolution) -> None:
+        super().__init__()
+        self.network, self.filter, self.stride = network, _Filter(convolution), network.stride
+        self.reach = network.reach + round_up(convolution.reach, self.stride)
+        self.prediction_bytes_per_voxel = self.filter.prediction_bytes_per_voxel
+
+    def forward(self, volumes: Tensor, keep: Box | None = None) -> Tensor:
+        shape = tuple(volumes.shape[2:])
+        keep = keep or whole(shape)
+        box = grown(keep, self.filter.reach, shape, self.stride)
+        change = self.network(volumes, box).sub_(cropped(volumes, box))
+        return self.filter.forward(change, relative(keep, box)).add_(cropped(volumes, keep))
+
+
+def with_filters(network: Network, imaging: Imaging, ctf_was_in_loss: bool) -> Network:
+    """Set a trained network up for one tomogram's wedge and CTF."""
+    ctf, stages = imaging.ctf, [network]
+    if isinstance(network, FillingNet) and imaging.tilt_range_deg:
+        denoiser, filler = network.parts
+        if ctf and ctf_was_in_loss:
+            flip = [] if ctf.phase_flipped else [_Filter(radial_filter(flip_response, ctf))]
+            return Chain([denoiser, *flip, filler, _Filter(radial_filter(boost_response, ctf))])
+        stages = [denoiser, _FilteredChange(filler, wedge_filter(imaging.tilt_range_deg))]
+    return Chain([*stages, _Filter(radial_filter(wiener_response, ctf))] if ctf else stages)
