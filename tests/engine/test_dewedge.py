@@ -84,7 +84,8 @@ def test_correcting_the_ctf_takes_the_halo_from_a_membrane():
     given |= {"model": plain.model, "defocus_um": 4.0}
     assert halo(plain) > 0.25
     assert halo(emrestore.denoise_arrays(*halves, **given)) < 0.06
-    assert halo(emrestore.dewedge_arrays(*halves, RANGE, fine_tune=True, steps=30, **given)) < 0.06
+    given |= {"fine_tune": True, "steps": 60, "patch": 32}
+    assert halo(emrestore.dewedge_arrays(*halves, RANGE, **given)) < 0.06
 
 
 def test_each_tomogram_has_its_own_range_and_defocus(run, tmp_path):
