@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 from helpers import scene
 from hypothesis import settings
@@ -7,6 +9,8 @@ from emrestore.cli import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
+# A shell starts its background jobs with Ctrl-C ignored, and some tests need it to work.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
