@@ -35,11 +35,8 @@ class ProtEmrestoreDewedgePredict(FillsWedge, ProtEmrestoreCryocarePredict):
         return super()._settings()
 
     def _summary(self) -> list[str]:
-        return [
-            *super()._summary()[:1],
-            "*The missing wedge is inferred.*",
-            *super()._summary()[1:],
-        ]
+        count, *rest = super()._summary()
+        return [count, "*The missing wedge is inferred.*", *rest]
 
     def _methods(self) -> list[str]:
         records = list(self.records().values())
